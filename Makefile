@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALLED := .venv/.installed
+
+.PHONY: install demo test lint benchmark
+
+install: $(INSTALLED)
+
+$(INSTALLED): pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet torch==2.13.0
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	$(BIN)/tvc ask examples/chart.png "Which fruit sold the most?" \
+		--model HuggingFaceTB/SmolVLM-256M-Instruct --prompt describe --max-image-tokens 64 \
+		--max-new-tokens 300 --policy paper,place=append,pool=1
+
+test: install
+	$(BIN)/pytest -q
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+benchmark: install
+	$(BIN)/python benchmarks/decode.py
+	$(BIN)/python benchmarks/ask.py
