@@ -1,0 +1,18 @@
+"""What a model is given to continue: token ids, and images with their compression."""
+
+from dataclasses import dataclass
+
+from tvc.images import Picture
+
+
+@dataclass(frozen=True)
+class View:
+    """One showing of a picture: within `max_tokens`, then averaged over `pool` x `pool` cells."""
+
+    picture: Picture
+    max_tokens: int | None = None
+    pool: int = 1
+
+
+Tokens = tuple[int, ...]
+Context = tuple[Tokens | View, ...]

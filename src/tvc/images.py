@@ -1,0 +1,109 @@
+"""Reading images as a person sees them: upright, in RGB, on white."""
+
+import hashlib
+import io
+import os
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from tvc.errors import InputError, first_line
+
+MAX_PIXELS = 128_000_000
+MAX_FILE_BYTES = 512 * 2**20
+# An allow-list, because Pillow hands some other formats (EPS) to external programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image that is known to decode. Pictures with equal pixels are equal.
+
+    A file stays compressed until its pixels are needed, so that many problems can be open at once.
+    """
+
+    digest: str
+    size: tuple[int, int]
+    name: str = field(compare=False)
+    content: bytes | Image.Image = field(compare=False, repr=False)
+
+    def pixels(self) -> Image.Image:
+        return _decode(self.content, self.name) if isinstance(self.content, bytes) else self.content
+
+    def blank(self) -> "Picture":
+        """A white picture of the same size: the control for what an image's tokens do by their mere presence."""
+        return load_picture(Image.new("RGB", self.size, "white"))
+
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | Picture
+
+
+def load_picture(source: ImageSource) -> Picture:
+    """Read a path, a file's bytes or a Pillow image, or raise `InputError`."""
+    if isinstance(source, Picture):
+        return source
+    content: bytes | Image.Image
+    if isinstance(source, bytes | Image.Image):
+        name, content = "in memory", source
+    elif isinstance(source, str | os.PathLike):
+        name, content = repr(os.fspath(source)[:300]), _read(source)
+    else:
+        raise InputError(f"An image must be a path, bytes or a Pillow image, not {type(source).__name__}.")
+    pixels = _decode(content, name)
+    digest = hashlib.sha256(repr(pixels.size).encode())
+    digest.update(pixels.tobytes())
+    return Picture(digest.hexdigest(), pixels.size, name, content if isinstance(content, bytes) else pixels)
+
+
+def _read(source: str | os.PathLike[str]) -> bytes:
+    name = os.fspath(source)[:300]
+    if name.startswith(("http://", "https://")):
+        raise InputError(f"Image {name!r} is a URL; download it and pass the file.")
+    try:
+        with Path(source).expanduser().open("rb") as file:
+            content = file.read(MAX_FILE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"Cannot read image {name!r}: {cause}; check the path.") from error
+    if len(content) > MAX_FILE_BYTES:
+        raise InputError(f"Image {name!r} is over the limit of {MAX_FILE_BYTES >> 20} MiB; scale it down.")
+    return content
+
+
+def _decode(content: bytes | Image.Image, name: str) -> Image.Image:
+    too_large = InputError(f"Image {name} is over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(content), formats=FORMATS) if isinstance(content, bytes) else content
+            if image.width * image.height > MAX_PIXELS:
+                raise Image.DecompressionBombError
+            if 0 in image.size:
+                raise ValueError("it has no pixels")
+            return _on_white(_eight_bit(ImageOps.exif_transpose(image)))
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise InputError(f"Image {name} is not a readable image; use one of {', '.join(FORMATS)}.") from None
+    except Exception as error:  # Pillow's decoders report damage with a dozen kinds of error
+        raise InputError(f"Image {name} is damaged ({first_line(error)}); replace the file.") from error
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Scale deep greys, which Pillow's own conversion would clip to white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    darkest, brightest = min(values.min(), 0), values.max()
+    white = next((level for level in (1, 255, 65535) if brightest <= level), brightest)
+    return Image.fromarray(np.rint((values - darkest) * (255 / (white - darkest))).astype(np.uint8))
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    image.info.clear()
+    return image

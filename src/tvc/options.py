@@ -1,0 +1,123 @@
+"""The settings shared by the Python API and every command, each with its default and help text."""
+
+import math
+from dataclasses import dataclass, fields
+from typing import Any, Literal, get_args
+
+from tvc.errors import InputError, unknown
+
+DEFAULT_MAX_NEW_TOKENS = 8192
+MAX_SAMPLES = 1024
+MAX_TEXT_CHARACTERS = 2_000_000
+PROMPT_NAMES = ("reason", "describe")
+
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelOptions:
+    """Which model runs, and where.
+
+    Attributes:
+        model: Hub id or folder. The default is SmolVLM-256M on a CPU and Qwen2-VL on a GPU.
+        device: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
+        dtype: Precision of the weights; `auto` is the checkpoint's. A CPU always computes in float32.
+        max_batch: Sequences decoded at once. The default is 32 on a CPU and 256 on a GPU.
+        cache_tokens: Size of the KV cache. The default follows the free memory.
+    """
+
+    model: str | None = None
+    device: str = "auto"
+    dtype: Dtype = "auto"
+    max_batch: int | None = None
+    cache_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in get_args(Dtype):
+            raise unknown("dtype", str(self.dtype), get_args(Dtype))
+        kind, colon, index = self.device.partition(":")
+        if self.device not in ("auto", "cpu", "cuda") and not (kind == "cuda" and colon and index.isdecimal()):
+            raise unknown("device", self.device, ["auto", "cpu", "cuda", "cuda:N"])
+        check_count("max_batch", self.max_batch, 1, 4096)
+        check_count("cache_tokens", self.cache_tokens, 16)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """How a question is put and how the reply is decoded.
+
+    Attributes:
+        max_new_tokens: Most tokens kept in a reply, not counting drafts or bridges. The default is 8,192, or
+            what the context has room for.
+        max_image_tokens: Budget for each image. The default is the model's own.
+        temperature: 0 is greedy. The checkpoint's own sampling settings are never applied.
+        top_p: Sample from the likeliest tokens that together have this probability.
+        top_k: Sample from this many tokens; 0 is all.
+        repetition_penalty: Above 1, discourages tokens already in the context.
+        seed: The same seed, question and images give the same samples.
+        system: System prompt. The default is the chat template's.
+        prompt: `reason` adds the paper's step-by-step request; `describe` has the model describe the image
+            and then cues its answer; anything else is a template with {question}.
+    """
+
+    max_new_tokens: int | None = None
+    max_image_tokens: int | None = None
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    system: str | None = None
+    prompt: str | None = None
+
+    def __post_init__(self) -> None:
+        check_count("max_new_tokens", self.max_new_tokens, 1)
+        check_count("max_image_tokens", self.max_image_tokens, 1)
+        check_count("top_k", self.top_k, 0)
+        check_count("seed", self.seed, 0)
+        _check_number("temperature", self.temperature, 0, 100)
+        _check_number("top_p", self.top_p, 0, 1)
+        _check_number("repetition_penalty", self.repetition_penalty, 0.01, 100)
+        if self.system is not None:
+            check_text("system prompt", self.system)
+        if self.prompt is not None:
+            check_text("prompt", self.prompt)
+            if self.prompt not in PROMPT_NAMES and "{question}" not in self.prompt:
+                raise unknown("prompt", self.prompt, [*PROMPT_NAMES, "a template with {question}"])
+
+    @classmethod
+    def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
+        names = [field.name for field in fields(cls)]
+        for name in keywords:
+            if name not in names:
+                raise unknown("option", name, names)
+        return cls(**keywords)
+
+    def check_samples(self, samples: int) -> None:
+        check_count("samples", samples, 1, MAX_SAMPLES)
+        if samples > 1 and self.temperature == 0:
+            raise InputError(f"{samples} greedy samples would all be the same; add a temperature, such as 1.")
+
+
+def check_count(name: str, value: int | None, least: int, most: float = math.inf) -> None:
+    if value is not None and not (isinstance(value, int) and least <= value <= most):
+        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
+        raise InputError(f"{name} is {value!r}; give a whole number {allowed}.")
+
+
+def _check_number(name: str, value: float, least: float, most: float) -> None:
+    if not (isinstance(value, int | float) and least <= value <= most):
+        raise InputError(f"{name} is {value!r}; give a number from {least} to {most}.")
+
+
+def check_text(name: str, text: str) -> None:
+    if not isinstance(text, str):
+        raise InputError(f"The {name} must be text, not {type(text).__name__}.")
+    if len(text) > MAX_TEXT_CHARACTERS:
+        raise InputError(
+            f"The {name} has {len(text):,} characters but the limit is {MAX_TEXT_CHARACTERS:,}; shorten it."
+        )
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise InputError(f"The {name} is not valid Unicode at character {error.start}; use UTF-8.") from None

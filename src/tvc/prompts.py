@@ -1,0 +1,25 @@
+"""The words that `--prompt` puts around a question."""
+
+from dataclasses import dataclass
+
+# The suffix with which the paper's models were run.
+_REASON = "{question}\nPlease answer the question using a long-chain reasoning style and think step by step."
+_DESCRIBE = "Describe the image in detail."
+_ANSWER_CUE = "\nQuestion: {question}\nAnswer:"
+
+
+@dataclass(frozen=True)
+class Wording:
+    """The user's message and, if the model is first asked for something else, the cue for its answer."""
+
+    message: str
+    answer_cue: str | None = None
+
+
+def word(question: str, prompt: str | None, has_image: bool) -> Wording:
+    if prompt == "describe" and has_image:
+        return Wording(_DESCRIBE, _ANSWER_CUE.replace("{question}", question))
+    if prompt in (None, "describe"):
+        return Wording(question)
+    # Not `str.format`: templates hold braces of their own, as in \boxed{}.
+    return Wording((_REASON if prompt == "reason" else prompt).replace("{question}", question))

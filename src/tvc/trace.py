@@ -1,0 +1,109 @@
+"""What a model reasoned: stretches of its own text, and what was put between them."""
+
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+from tvc.answers import extract_answer
+
+Place = Literal["move", "append", "turn"]
+Show = Literal["image", "nothing", "blank"]
+FinishReason = Literal["stop", "length", "loop"]
+
+
+@dataclass(frozen=True)
+class Stretch:
+    """Text that the model wrote without interruption. The ids are kept because re-encoding can change them."""
+
+    text: str
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Look:
+    """One look back at the image, after `token_index` tokens of the response."""
+
+    token_index: int
+    place: Place
+    pool: int
+    show: Show
+    bridge: str  # empty where the model wrote the bridge itself
+    trigger: str
+    image_tokens: int
+
+    @property
+    def text(self) -> str:
+        lead_in = f"\n{self.bridge}" if self.bridge else ""
+        return lead_in + "\n" if self.place == "turn" else lead_in
+
+    @property
+    def restarts_reply(self) -> bool:
+        return self.place == "turn" or self.trigger == "answer"
+
+
+@dataclass(frozen=True)
+class Cue:
+    """Text put in to close the reasoning and call for the answer. `reason` is why the reasoning ended."""
+
+    token_index: int
+    text: str
+    reason: FinishReason
+
+
+Part = Stretch | Look | Cue
+
+
+@dataclass(frozen=True)
+class Trace:
+    parts: tuple[Part, ...] = ()
+    prompt_tokens: int = 0
+    finish_reason: FinishReason = "stop"
+    no_look_reason: str | None = None
+
+    def then(self, part: Part) -> "Trace":
+        return replace(self, parts=(*self.parts, part))
+
+    @property
+    def text(self) -> str:
+        """All that the model wrote, with the bridges and cues."""
+        return "".join(part.text for part in self.parts)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return [token for part in self.parts if isinstance(part, Stretch) for token in part.ids]
+
+    @property
+    def completion_tokens(self) -> int:
+        return sum(len(part.ids) for part in self.parts if isinstance(part, Stretch))
+
+    @property
+    def looks(self) -> list[Look]:
+        return [part for part in self.parts if isinstance(part, Look)]
+
+    @property
+    def reply(self) -> str:
+        """The model's last reply, without bridges. One that adds nothing leaves the previous reply standing."""
+        standing = current = ""
+        for part in self.parts:
+            if isinstance(part, Stretch):
+                current += part.text
+            elif isinstance(part, Cue):
+                standing = current = ""
+            elif part.restarts_reply:
+                standing, current = current.strip() or standing, ""
+        return current.strip() or standing
+
+    @property
+    def answer(self) -> str:
+        """The answer that the reply marks as final or, where it marks none, the whole reply."""
+        return extract_answer(self.reply)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "text": self.text,
+            "answer": self.answer,
+            "finish_reason": self.finish_reason,
+            "looks": [vars(look).copy() for look in self.looks],
+            "no_look_reason": self.no_look_reason,
+            "cues": [vars(part).copy() for part in self.parts if isinstance(part, Cue)],
+            "usage": {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens},
+        }
