@@ -1,0 +1,37 @@
+"""Telling an endless repetition from a long table."""
+
+import re
+from collections.abc import Callable, Sequence
+
+MAX_PERIOD_TOKENS = 2048
+_CHECK_EVERY_TOKENS = 16
+_ANCHOR_TOKENS = 32
+_SENTENCE_END = re.compile(r"[.!?]\s|[。！？]")
+_TABLE = re.compile(r"[|&\t]|</t[dr]>")
+
+
+def is_looping(ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> bool:
+    """Whether `ids` end in exact copies of one passage. Call it after each token; it looks every 16th time.
+
+    Sentences loop at 4 copies over at least 128 tokens. Anything else may be rows of equal data, and needs 64
+    copies over at least 256 tokens, or 4 copies over 4,096.
+    """
+    if len(ids) % _CHECK_EVERY_TOKENS or len(ids) < 128:
+        return False
+    # As a string, one character a token, searching and comparing run at the speed of C.
+    tail = "".join(map(chr, ids[-(MAX_PERIOD_TOKENS + _ANCHOR_TOKENS) :]))
+    anchor, end = tail[-_ANCHOR_TOKENS:], len(tail) - 1
+
+    def repeats(period: int, span: int) -> bool:
+        return span <= len(ids) and ids[-span:-period] == ids[period - span :]
+
+    while (found := tail.rfind(anchor, 0, end)) >= 0:
+        period = len(tail) - _ANCHOR_TOKENS - found
+        if repeats(period, max(4 * period, 128)):
+            passage = decode(ids[-2 * period :])
+            if _SENTENCE_END.search(passage) and not _TABLE.search(passage):
+                return True
+            if repeats(period, max(4 * period, min(max(64 * period, 256), 4096))):
+                return True
+        end = found + _ANCHOR_TOKENS - 1
+    return False

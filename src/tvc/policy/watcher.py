@@ -1,0 +1,108 @@
+"""Turning a policy's triggers into the exact token at which a look falls."""
+
+from tvc.answers import ANSWER_MARKER, THINK_CLOSE
+from tvc.policy.spec import Policy
+from tvc.policy.triggers import REFLECTION_MARKER, Progress, Trigger
+from tvc.sentences import ends_sentence
+
+MAX_WAIT_TOKENS = 32
+# A stated answer can be a passing one. If the model writes on for this long, it is reasoning again.
+_STATED_ANSWER_TOKENS = 128
+
+
+class Watcher:
+    """Follows one response. A due look waits for the end of a sentence and stays out of the final answer."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._triggers = policy.when if policy.can_look else ()
+        self.progress = Progress(bridge=policy.bridge_text)
+        self._due: Trigger | None = None
+        self._due_at = 0
+        self._answer_at: int | None = None  # where in `progress.text` the answer was last announced
+        self._answer_token = 0
+        self._gave_up: str | None = None
+
+    @property
+    def needs_draft(self) -> bool:
+        return any(trigger.needs_draft for trigger in self._triggers)
+
+    def before(self, piece: str) -> Trigger | None:
+        """The trigger whose look falls just before a token that would add `piece`."""
+        if self._due is None or self._in_final_answer():
+            return None
+        waited = self.progress.token_index - self._due_at
+        # An empty piece is part of a character: never cut inside one.
+        if self.progress.piece and (waited >= MAX_WAIT_TOKENS or ends_sentence(self.progress.text, piece)):
+            return self._due
+        return None
+
+    def after(self, piece: str) -> Trigger | None:
+        """Record a kept token. Returns the trigger whose look follows it at once."""
+        if not self._triggers:
+            return None
+        progress = self.progress
+        progress.token_index += 1
+        progress.since_look += 1
+        progress.text += piece
+        progress.piece = piece
+        if marker := ANSWER_MARKER.search(progress.text, max(0, len(progress.text) - len(piece) - 16)):
+            self._answer_at, self._answer_token = marker.end(), progress.token_index
+        return self._poll()
+
+    def at_end(self) -> Trigger | None:
+        """The trigger whose look follows the finished reply."""
+        self.progress.piece, self.progress.ended = "", True
+        trigger = self._poll()
+        self.progress.ended = False
+        if trigger:  # only the first whole reply gets one
+            self._triggers = tuple(other for other in self._triggers if other is not trigger)
+        return trigger
+
+    def looked(self) -> None:
+        progress = self.progress
+        progress.looks += 1
+        progress.since_look, progress.text, progress.piece = 0, "", ""
+        self._due = self._answer_at = None
+        if progress.looks >= self._policy.max_looks:
+            self._triggers = ()
+
+    def give_up(self, reason: str) -> None:
+        self._triggers, self._due, self._gave_up = (), None, reason
+
+    def why_no_look(self) -> str | None:
+        if self.progress.looks:
+            return None
+        if not self._policy.can_look:
+            return "the policy takes no looks"
+        if self._gave_up:
+            return self._gave_up
+        written = self.progress.token_index
+        ended = f"the reply ended after {written} token{'' if written == 1 else 's'}"
+        if self._due is None:
+            return f"{ended}, before {' or '.join(map(str, self._policy.when))} fired"
+        obstacle = "in its final answer" if self._in_final_answer() else "before another sentence began"
+        return f"{self._due} fired at token {self._due_at}, but {ended}, {obstacle}"
+
+    def _poll(self) -> Trigger | None:
+        for trigger in self._triggers:
+            if trigger.waits_for_sentence and (self._due or self.progress.ended):
+                continue
+            if trigger.fires(self.progress):
+                if not trigger.waits_for_sentence:
+                    return trigger
+                self._due, self._due_at = trigger, self.progress.token_index
+        return None
+
+    def _in_final_answer(self) -> bool:
+        text = self.progress.text
+        if THINK_CLOSE in text or "<answer>" in text:
+            return True
+        if self._answer_at is None:
+            return False
+        box = text.rfind("\\boxed")
+        if box >= 0 and text.count("{", box) > text.count("}", box):
+            return True
+        if REFLECTION_MARKER.search(text, self._answer_at):
+            return False
+        return self.progress.token_index - self._answer_token < _STATED_ANSWER_TOKENS

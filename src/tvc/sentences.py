@@ -1,0 +1,35 @@
+"""Where a sentence ends, in text that holds mathematics, lists and code."""
+
+import re
+
+_CLOSERS = r"[\"'”’)\]*_]*"
+_STOP = re.compile(rf"[.!?]{_CLOSERS}\Z")
+_NOT_A_STOP = re.compile(
+    r"(?:(?:^|\n)[\s*#>-]*(?:step )?\w{1,3}\."  # a list number
+    r"|\b(?:e\.g|i\.e|vs|cf|fig|eq|approx|mr|mrs|ms|dr|u\.s|u\.k)\.)[*_]*\Z",
+    re.IGNORECASE,
+)
+_STOP_WITHOUT_SPACE = re.compile(rf"(?:[。！？]{_CLOSERS}|[^\s:,;：，=+-][ \t]*\n\s*)\Z")
+_ANNOUNCEMENT = re.compile(r"[:：][*_]*\s*\Z")
+_BLOCK_EDGE = re.compile(r"```|\$\$|\\\\|\\[\[\]()]|\\(?:begin|end)\{")
+_BLOCK_CLOSER = {"```": "```", "$$": "$$", "\\[": "\\]", "\\(": "\\)", "\\begin{": "\\end{"}
+
+
+def ends_sentence(text: str, following: str) -> bool:
+    """Whether a sentence ends between `text` and `following`. "3." is only an end if no digit comes next."""
+    reach = max(0, len(text) - 24)
+    if _STOP_WITHOUT_SPACE.search(text, reach):
+        ended = not _ANNOUNCEMENT.search(text, reach)
+    else:
+        ended = following[:1].isspace() and bool(_STOP.search(text, reach)) and not _NOT_A_STOP.search(text, reach)
+    return ended and not _inside_block(text)
+
+
+def _inside_block(text: str) -> bool:
+    awaited = None
+    for edge in _BLOCK_EDGE.findall(text):
+        if awaited is None:
+            awaited = _BLOCK_CLOSER.get(edge)
+        elif edge == awaited:
+            awaited = None
+    return awaited is not None

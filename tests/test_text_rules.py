@@ -1,0 +1,66 @@
+"""Sentence ends and endless loops."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tvc.loops import is_looping
+from tvc.sentences import ends_sentence
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["It is 3.¦ Then", "Is it?¦\nNo", 'He said "no."¦ So', "- red bar\n¦- blue", "很高。¦所以", "\\[ x = 1 \\]\n¦So"],
+)
+def test_sentence_ends(text):
+    assert ends_sentence(*text.split("¦"))
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "It is 3.¦5",
+        "Steps\n1.¦ Add",
+        "a fruit, e.g.¦ figs",
+        "They are:\n¦- a",
+        "$$ x = 1.¦\n",
+        "```\nx = 1\n¦y",
+        "a,¦ b",
+    ],
+)
+def test_places_that_only_look_like_sentence_ends(text):
+    assert not ends_sentence(*text.split("¦"))
+
+
+def stop_index(text):
+    """One token a character: the hardest case for a table, whose rows are then longest."""
+    ids = []
+    for character in text:
+        ids.append(ord(character))
+        if is_looping(ids, lambda passage: "".join(map(chr, passage))):
+            return len(ids)
+    return None
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        "".join(f"| {year} | 10% | stable |\n" for year in range(1990, 2020)),
+        "| No data. | 0 | 0 | 0 |\n" * 30,
+        "north,0,0,0.5,unknown\n" * 30,
+        ("0 & " * 29 + "0 \\\\\n") * 30,
+        "<tr><td>Same.</td></tr>\n" * 30,
+    ],
+)
+def test_a_table_of_thirty_rows_is_not_a_loop(table):
+    assert stop_index(table) is None
+
+
+@given(st.text("abc .", max_size=200), st.text("abc .|\n", min_size=1, max_size=150))
+def test_any_endless_repetition_is_stopped(opening, passage):
+    assert stop_index(opening + passage * (4200 // len(passage) + 1)) is not None
+
+
+def test_a_repeated_paragraph_is_stopped_after_four_copies():
+    paragraph = "".join(f"Bar {index} is tall. " for index in range(20))
+    assert 4 * len(paragraph) <= stop_index(paragraph * 50) < 4 * len(paragraph) + 16
