@@ -1,0 +1,1 @@
+"""Model families, and the layout of a trace as a context."""

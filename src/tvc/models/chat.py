@@ -1,0 +1,89 @@
+"""A checkpoint's tokenizer and chat template, used so that text never turns into a control token."""
+
+import re
+import uuid
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+from tokenizers.decoders import DecodeStream
+from transformers import AutoTokenizer, ProcessorMixin
+
+from tvc.context import Tokens
+from tvc.errors import InputError
+
+# Put inside look-alikes of control tokens while a template is rendered, and taken out again before encoding.
+_GUARD = f"\ufdd0{uuid.uuid4().hex}"
+_THOUGHT = uuid.uuid4().hex
+
+Message = dict[str, Any]
+
+
+def _any_of(tokens: Sequence[str]) -> str:
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
+
+
+class Chat:
+    """Markup is a string whose control tokens count as such. Only `escape` makes text safe to put in it."""
+
+    def __init__(self, folder: Path) -> None:
+        self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
+        processor_settings, _ = ProcessorMixin.get_processor_dict(folder)
+        self._template = processor_settings.get("chat_template") or self.tokenizer.chat_template
+        if not self._template:
+            raise InputError(f"The model in {str(folder)!r} has no chat template; use an instruction-tuned one.")
+        self._backend = self.tokenizer.backend_tokenizer
+        # The same tokenizer without its added tokens, which `encode` deals with itself.
+        self._plain = Tokenizer(self._backend.model)
+        for stage in ("normalizer", "pre_tokenizer"):
+            if component := getattr(self._backend, stage):
+                setattr(self._plain, stage, component)
+        added = self._backend.get_added_tokens_decoder()
+        self._added_ids = {token.content: token_id for token_id, token in added.items()}
+        self._added = re.compile(f"({_any_of(list(self._added_ids))})")
+        controls = [token.content for token in added.values() if token.special or token.content[0] == "<"]
+        self._control_start = re.compile(f"(?={_any_of(controls)})(.)", re.DOTALL)
+
+    def escape(self, text: str) -> str:
+        return self._control_start.sub(rf"\1{_GUARD}", text)
+
+    def encode(self, markup: str) -> Tokens:
+        ids: list[int] = []
+        for index, span in enumerate(self._added.split(markup)):
+            if index % 2:
+                ids.append(self._added_ids[span])
+            elif span:
+                ids += self._plain.encode(span.replace(_GUARD, "")).ids
+        return tuple(ids)
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._backend.decode(ids, skip_special_tokens=True)
+
+    def decoder(self) -> Callable[[int], str]:
+        """Maps each token to the text that it completes, which is empty in the middle of a character."""
+        stream = DecodeStream(skip_special_tokens=True)
+        return lambda token: stream.step(self._backend, token) or ""
+
+    def opening(self, system: str | None, question: str, images: int) -> str:
+        """Markup up to the assistant's first word. Images stand before the question."""
+        messages = [self._message("system", system)] if system is not None else []
+        return self._render([*messages, self._message("user", question, images_before=images)])
+
+    def next_turn(self, text: str, images: int) -> str:
+        """Markup that ends the assistant's turn, adds a user turn and opens the next reply.
+
+        A template would trim and rewrite a real thought, so it is shown a stand-in.
+        """
+        earlier = [self._message("user", "?"), self._message("assistant", _THOUGHT)]
+        return self._render([*earlier, self._message("user", text, images_after=images)]).partition(_THOUGHT)[2]
+
+    def _message(self, role: str, text: str, images_before: int = 0, images_after: int = 0) -> Message:
+        image = [{"type": "image"}]
+        content = [*image * images_before, {"type": "text", "text": self.escape(text)}, *image * images_after]
+        return {"role": role, "content": content}
+
+    def _render(self, messages: list[Message]) -> str:
+        return self.tokenizer.apply_chat_template(
+            messages, chat_template=self._template, tokenize=False, add_generation_prompt=True
+        )

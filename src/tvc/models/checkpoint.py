@@ -1,0 +1,77 @@
+"""Finding a checkpoint and learning whether it can run, before torch is imported or weights are fetched."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.utils import disable_progress_bars
+
+from tvc.errors import InputError, first_line
+
+# `model_type` in config.json -> the class that knows the family.
+FAMILIES = {
+    "idefics3": "tvc.models.idefics3:Idefics3",
+    "smolvlm": "tvc.models.idefics3:Idefics3",
+    "qwen2_vl": "tvc.models.qwen2_vl:Qwen2VL",
+}
+_SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    folder: Path
+    model_type: str
+    revision: str | None  # the hub's commit; None for a local folder
+
+    def fetch_weights(self) -> None:
+        index = self.folder / "model.safetensors.index.json"
+        files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
+        missing = sorted(file for file in files if not (self.folder / file).exists())
+        if missing and self.revision:
+            try:
+                snapshot_download(self.name, revision=self.revision, allow_patterns=missing)
+            except Exception as error:
+                raise _unreachable(self.name, error) from error
+
+
+def find_checkpoint(name: str) -> Checkpoint:
+    """A local folder, or a hub model with all but its weights downloaded."""
+    folder = Path(name).expanduser()
+    if folder.is_dir():
+        return Checkpoint(name, folder, _model_type(name, folder / "config.json"), None)
+    if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
+        raise InputError(f"Model {name!r} is not a folder; give a model's folder or its hub id.")
+    try:
+        config = Path(hf_hub_download(name, "config.json"))
+        model_type = _model_type(name, config)
+        with disable_progress_bars():
+            snapshot_download(name, revision=config.parent.name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*")
+    except InputError:
+        raise
+    except Exception as error:
+        raise _unreachable(name, error) from error
+    return Checkpoint(name, config.parent, model_type, config.parent.name)
+
+
+def _unreachable(name: str, error: Exception) -> InputError:
+    return InputError(
+        f"Cannot fetch model {name!r} from the hub ({first_line(error).partition('. ')[0]}); "
+        "check the name, your login and the network, or give a local folder."
+    )
+
+
+def _model_type(name: str, config_file: Path) -> str:
+    try:
+        config = json.loads(config_file.read_bytes())
+        model_type = str(config["model_type"])
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"Model {name!r} has no usable config.json ({first_line(error)}); give a transformers checkpoint."
+        ) from error
+    if model_type not in FAMILIES:
+        raise InputError(f"Model {name!r} is of family {model_type!r}; use one of {', '.join(FAMILIES)}.")
+    if config.get("quantization_config"):
+        raise InputError(f"Model {name!r} is quantised; use its bfloat16, float16 or float32 checkpoint.")
+    return model_type

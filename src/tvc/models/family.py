@@ -1,0 +1,129 @@
+"""All that differs between model families: how an image is encoded, marked and positioned."""
+
+import pkgutil
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from transformers import AutoConfig, AutoModelForImageTextToText, GenerationConfig
+
+from tvc.context import Context, Tokens, View
+from tvc.errors import InputError, first_line
+from tvc.models.chat import Chat
+from tvc.models.checkpoint import FAMILIES, Checkpoint
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The shape of an image's features. A cell is one token of the language model, not one patch."""
+
+    height: int  # cells down one tile
+    width: int
+    tile_rows: int = 0  # tiles besides the overview of the whole image, which comes last
+    tile_columns: int = 0
+
+    @property
+    def tiles(self) -> int:
+        return self.tile_rows * self.tile_columns + 1
+
+    @property
+    def cells(self) -> int:
+        return self.tiles * self.height * self.width
+
+    def pooled(self, kernel: int) -> "Grid":
+        return Grid(-(-self.height // kernel), -(-self.width // kernel), self.tile_rows, self.tile_columns)
+
+
+class Family(ABC):
+    image_markup: str  # what the chat template writes for an image
+    image_token_id: int
+    placeholder_ids: tuple[int, ...]  # stand for features, so they are never sampled
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.checkpoint = checkpoint
+        self.config: Any = AutoConfig.from_pretrained(checkpoint.folder)
+        self.text_config = self.config.get_text_config()
+        self.context_length: int = self.text_config.max_position_embeddings
+        self.chat = Chat(checkpoint.folder)
+        self.image_token_id = self.config.image_token_id
+        self.placeholder_ids = (self.image_token_id,)
+        self.stop_ids = self._stop_ids()
+
+    @abstractmethod
+    def native_grid(self, size: tuple[int, int], max_tokens: int | None) -> Grid:
+        """The grid that the encoder gives an image of `size`, within the budget if it can be."""
+
+    @abstractmethod
+    def markup(self, grid: Grid) -> str:
+        """An image's placeholders with the markers around them."""
+
+    @abstractmethod
+    def vision_modules(self, model: Any) -> torch.nn.ModuleList:
+        """The encoder and the connector of a `transformers` model."""
+
+    @abstractmethod
+    def encode(self, modules: torch.nn.ModuleList, image: Image.Image, grid: Grid) -> torch.Tensor:
+        """[tiles, H, W, D] features after the connector."""
+
+    def positions(self, ids: Tokens, grid: Grid) -> np.ndarray:
+        """[len(ids), axes] rotary positions of an image's tokens, counted from its first marker."""
+        return np.arange(len(ids))[:, None]
+
+    def rope_axes(self, frequencies: int) -> list[int]:
+        """For each rotary frequency, the axis of the position that turns it."""
+        return [0] * frequencies
+
+    def plan(self, view: View) -> tuple[Grid, int]:
+        """The grid to encode and the kernel to pool it with. A budget under one tile is met by pooling."""
+        grid, kernel = self.native_grid(view.picture.size, view.max_tokens), 1
+        while view.max_tokens and grid.pooled(kernel).cells > view.max_tokens:
+            kernel += 1
+        return grid, kernel * view.pool
+
+    def grid(self, view: View) -> Grid:
+        grid, kernel = self.plan(view)
+        return grid.pooled(kernel)
+
+    def image_ids(self, view: View) -> Tokens:
+        return self.chat.encode(self.markup(self.grid(view)))
+
+    def count_tokens(self, context: Context) -> int:
+        return sum(len(self.image_ids(part) if isinstance(part, View) else part) for part in context)
+
+    def load_weights(self, dtype: torch.dtype | str) -> Any:
+        """The stock `transformers` model, on the CPU."""
+        self.checkpoint.fetch_weights()
+        try:
+            loaded: Any = AutoModelForImageTextToText.from_pretrained(
+                self.checkpoint.folder, dtype=dtype, output_loading_info=True
+            )
+        except Exception as error:
+            raise _unloadable(self.checkpoint, first_line(error)) from error
+        model, report = loaded
+        if missing := sorted(report["missing_keys"]):  # transformers would fill these in at random
+            raise _unloadable(self.checkpoint, f"{len(missing)} weights are missing, such as {missing[0]}")
+        return model.requires_grad_(False)
+
+    def _stop_ids(self) -> frozenset[int]:
+        stops = {self.chat.tokenizer.eos_token_id}
+        if (self.checkpoint.folder / "generation_config.json").exists():
+            listed = GenerationConfig.from_pretrained(self.checkpoint.folder).eos_token_id
+            stops.update(listed if isinstance(listed, list) else [listed])
+        return frozenset(stops - {None})
+
+
+def open_family(checkpoint: Checkpoint) -> Family:
+    """Load everything but the weights."""
+    try:
+        return pkgutil.resolve_name(FAMILIES[checkpoint.model_type])(checkpoint)
+    except InputError:
+        raise
+    except Exception as error:
+        raise _unloadable(checkpoint, first_line(error)) from error
+
+
+def _unloadable(checkpoint: Checkpoint, cause: str) -> InputError:
+    return InputError(f"Cannot load model {checkpoint.name!r}: {cause}; check that its files are complete.")

@@ -1,0 +1,59 @@
+"""SmolVLM and Idefics3: square tiles with a marker each, then the whole image as one more tile."""
+
+from typing import Any
+
+import torch
+from PIL import Image
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+
+from tvc.models.checkpoint import Checkpoint
+from tvc.models.family import Family, Grid
+
+_EDGE = "<fake_token_around_image>"
+
+
+class Idefics3(Family):
+    image_markup = "<image>"
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__(checkpoint)
+        self._processor: Any = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._tile_pixels = self._processor.max_image_size["longest_edge"]
+        self._side = self._tile_pixels // self.config.vision_config.patch_size // self.config.scale_factor
+
+    def native_grid(self, size: tuple[int, int], max_tokens: int | None) -> Grid:
+        width, height = size
+        most_tiles = -(-self._processor.size["longest_edge"] // self._tile_pixels)
+        for tiles_across in range(most_tiles, 1, -1):
+            settings = {"size": self._scaled_to(tiles_across)}
+            _, rows, columns = self._processor.get_number_of_image_patches(height, width, settings)
+            grid = Grid(self._side, self._side, rows, columns)
+            if max_tokens is None or grid.cells <= max_tokens:
+                return grid
+        return Grid(self._side, self._side)
+
+    def markup(self, grid: Grid) -> str:
+        cells = self.image_markup * (grid.height * grid.width)
+        rows = [
+            "".join(f"{_EDGE}<row_{row + 1}_col_{column + 1}>{cells}" for column in range(grid.tile_columns))
+            for row in range(grid.tile_rows)
+        ]
+        tiles = "\n".join(rows) + "\n\n" if rows else ""
+        return f"{tiles}{_EDGE}<global-img>{cells}{_EDGE}"
+
+    def vision_modules(self, model: Any) -> torch.nn.ModuleList:
+        return torch.nn.ModuleList([model.model.vision_model, model.model.connector])
+
+    def encode(self, modules: torch.nn.ModuleList, image: Image.Image, grid: Grid) -> torch.Tensor:
+        tower, connector = modules
+        tiles_across = max(grid.tile_rows, grid.tile_columns)
+        settings = {"size": self._scaled_to(tiles_across)} if tiles_across else {"do_image_splitting": False}
+        pixels = self._processor(images=[[image]], return_tensors="pt", **settings)["pixel_values"][0]
+        pixels = pixels.to(next(tower.parameters()))
+        # A CPU gains nothing from taking tiles together, and its memory would grow with their number.
+        batches = pixels.split(len(pixels) if pixels.is_cuda else 1)
+        features = torch.cat([connector(tower(pixel_values=tiles).last_hidden_state) for tiles in batches])
+        return features.view(grid.tiles, grid.height, grid.width, -1)
+
+    def _scaled_to(self, tiles_across: int) -> dict[str, int]:
+        return {"longest_edge": min(tiles_across * self._tile_pixels, self._processor.size["longest_edge"])}

@@ -1,0 +1,83 @@
+"""Laying a problem and its trace out as a context. A look-back is just another context."""
+
+from functools import cached_property
+
+from tvc.answers import THINK_OPEN
+from tvc.context import Context, Tokens, View
+from tvc.errors import InputError
+from tvc.images import Picture
+from tvc.models.family import Family
+from tvc.options import Options
+from tvc.problem import Problem
+from tvc.prompts import word
+from tvc.trace import Cue, Look, Show, Stretch, Trace
+
+
+class Layout:
+    """The contexts of one problem. The chat template only ever sees the question; a thought stays token ids."""
+
+    def __init__(self, family: Family, problem: Problem, options: Options) -> None:
+        self.family = family
+        self.options = options
+        self.question = problem.question
+        self.pictures = problem.pictures()
+        self.wording = word(problem.question, options.prompt, bool(self.pictures))
+        opening = self._opening(len(self.pictures))
+        self.opens_thinking = opening.rstrip().endswith(THINK_OPEN)
+        self.prompt = self._splice(opening, self.views("image", pool=1))
+        self.prompt_tokens = family.count_tokens(self.prompt)
+
+    def context(self, trace: Trace, *, without_images: bool = False) -> Context:
+        """The prompt and then the trace. A move deletes every copy of the images that stands before it."""
+        moves = [index for index, part in enumerate(trace.parts) if isinstance(part, Look) and part.place == "move"]
+        first_shown = len(trace.parts) if without_images else max(moves, default=0)
+        context = list(self._bare_prompt if moves or without_images else self.prompt)
+        for index, part in enumerate(trace.parts):
+            if isinstance(part, Stretch):
+                context.append(part.ids)
+            elif isinstance(part, Cue):
+                context.append(self.cue_ids(part.text))
+            else:
+                context += self._look(part, self.views(part.show, part.pool) if index >= first_shown else [])
+        return tuple(context)
+
+    def views(self, show: Show, pool: int) -> list[View]:
+        pictures = () if show == "nothing" else self._blanks if show == "blank" else self.pictures
+        return [View(picture, self.options.max_image_tokens, pool) for picture in pictures]
+
+    def cue_ids(self, text: str) -> Tokens:
+        """The answer cue repeats the user's question, so it is text. Any other cue is our own markup."""
+        chat = self.family.chat
+        return chat.encode(chat.escape(text) if text == self.wording.answer_cue else text)
+
+    def check_fits(self, limit: int) -> None:
+        needed = self.prompt_tokens + len(self.cue_ids(self.wording.answer_cue or ""))
+        if needed >= limit:
+            remedy = "shorten the question" + (" or lower --max-image-tokens" if self.pictures else "")
+            raise InputError(f"The prompt needs {needed:,} tokens but the context holds {limit:,}; {remedy}.")
+
+    @cached_property
+    def _bare_prompt(self) -> Context:
+        return self._splice(self._opening(0), [])
+
+    @cached_property
+    def _blanks(self) -> tuple[Picture, ...]:
+        return tuple(picture.blank() for picture in self.pictures)
+
+    def _opening(self, images: int) -> str:
+        return self.family.chat.opening(self.options.system, self.wording.message, images)
+
+    def _look(self, look: Look, views: list[View]) -> Context:
+        chat = self.family.chat
+        if look.place == "turn":
+            return self._splice(chat.next_turn(look.bridge, len(views)), views)
+        return (chat.encode(chat.escape(look.text)), *views)
+
+    def _splice(self, markup: str, views: list[View]) -> Context:
+        first, *rest = (self.family.chat.encode(span) for span in markup.split(self.family.image_markup))
+        if len(rest) != len(views):
+            raise InputError(
+                f"The chat template of {self.family.checkpoint.name!r} marks {len(rest)} images where there are "
+                f"{len(views)}; restore the model's own template."
+            )
+        return (first, *(segment for pair in zip(views, rest, strict=True) for segment in pair))
