@@ -1,0 +1,1 @@
+"""Continuing contexts: the protocol, and the local engine that batches them."""

@@ -1,0 +1,1 @@
+"""Numba kernels: fp32 arithmetic over weights kept at the checkpoint's precision."""

@@ -1,0 +1,138 @@
+"""The decoder's operations on a CPU."""
+
+import ctypes
+import mmap
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numba
+import numpy as np
+import psutil
+import torch
+import torch.nn.functional as F
+
+from tvc.engine.batch import Batch
+from tvc.engine.cpu.attention import BLOCK_ROWS, attend, rotate_and_store
+from tvc.engine.cpu.linear import multiply, pack, rms_norm
+from tvc.engine.cpu.simd import LANES
+from tvc.engine.kernels import Attention, AttentionShape, biases
+from tvc.engine.pages import PAGE_TOKENS
+
+assert PAGE_TOKENS == LANES, "a page of keys is one vector wide"
+
+
+class PackedProjection:
+    def __init__(self, linears: Sequence[torch.nn.Linear], norm: Any, gated: bool, threads: int) -> None:
+        self._gated, self._threads = gated, threads
+        self._norm = (norm.weight.float().numpy(), norm.variance_epsilon) if norm else None
+        self._width = linears[0].out_features if gated else sum(layer.out_features for layer in linears)
+        self._padded_width = -(-self._width // LANES) * LANES
+        self._panels = pack(self._fuse([layer.weight for layer in linears]))
+        self._bias = self._fuse([bias[:, None] for bias in biases(linears)]).flatten().float().numpy()
+        for layer in linears:
+            _discard_weight(layer)
+
+    def _fuse(self, matrices: list[torch.Tensor]) -> torch.Tensor:
+        def padded(matrix: torch.Tensor) -> torch.Tensor:
+            return F.pad(matrix, (0, 0, 0, -len(matrix) % LANES)) if len(matrix) % LANES else matrix
+
+        if self._gated:  # panels of gate and up take turns
+            return torch.stack([padded(matrix).unflatten(0, (-1, LANES)) for matrix in matrices], 1).flatten(0, 2)
+        return padded(torch.cat(matrices) if len(matrices) > 1 else matrices[0])
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        if self._norm:
+            x = rms_norm(x, *self._norm)
+        out = np.empty((len(x), self._padded_width), np.float32)
+        multiply(x, self._panels, self._bias, self._gated, out, self._threads)
+        return out if self._padded_width == self._width else out[:, : self._width].copy()
+
+
+def _discard_weight(layer: torch.nn.Linear) -> None:
+    """Give a packed weight's memory back. It lies in a mapped file, which would keep it resident."""
+    weight = layer.weight
+    del layer.weight
+    start = -(-weight.data_ptr() // mmap.PAGESIZE) * mmap.PAGESIZE
+    length = (weight.data_ptr() + weight.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if sys.platform == "linux" and length > 0:
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_DONTNEED)
+
+
+class PackedLinear(torch.nn.Module):
+    """Stands in for a stock `Linear`, at half the memory of float32 weights."""
+
+    def __init__(self, projection: PackedProjection) -> None:
+        super().__init__()
+        self._projection = projection
+
+    def forward(self, x: torch.Tensor) -> torch.Tensor:
+        rows = x.reshape(-1, x.shape[-1]).contiguous().numpy()
+        return torch.from_numpy(self._projection(rows)).unflatten(0, x.shape[:-1])
+
+
+class CpuCache:
+    def __init__(self, shape: AttentionShape, pages: int, threads: int) -> None:
+        self._shape, self._threads = shape, threads
+        # Allocated by torch: NumPy asks for huge pages, which would make a nearly empty cache resident.
+        leading = (shape.kv_heads, pages)
+        value_width = -(-shape.head_dim // LANES) * LANES
+        self._keys = [torch.empty(*leading, shape.head_dim, LANES).numpy() for _ in range(shape.layers)]
+        self._values = [torch.empty(*leading, LANES, value_width).numpy() for _ in range(shape.layers)]
+
+    def attention(self, batch: Batch, cos: torch.Tensor, sin: torch.Tensor) -> Attention:
+        shape, tokens = self._shape, len(batch.token_ids)
+        rotation = (cos.contiguous().numpy(), sin.contiguous().numpy())
+        slots, page_table, blocks = batch.slots.numpy(), batch.page_table.numpy(), self._blocks(batch)
+
+        def attend_layer(layer: int, fused: np.ndarray) -> np.ndarray:
+            qkv, keys, values = (
+                fused.reshape(tokens, -1, shape.head_dim),
+                self._keys[layer],
+                self._values[layer],
+            )
+            rotate_and_store(qkv, *rotation, slots, keys, values)
+            out = np.empty((tokens, shape.heads, shape.head_dim), np.float32)
+            attend(qkv, keys, values, page_table, blocks, out, self._threads)
+            return out.reshape(tokens, -1)
+
+        return attend_layer
+
+    def _blocks(self, batch: Batch) -> np.ndarray:
+        blocks, first_token = [], 0
+        for sequence, (start, stop) in enumerate(batch.spans):
+            rows = (stop - start) * (self._shape.heads // self._shape.kv_heads)
+            for first_row in range(0, rows, BLOCK_ROWS):
+                blocks.append((sequence, first_token, start, first_row, min(BLOCK_ROWS, rows - first_row)))
+            first_token += stop - start
+        # Threads take blocks in turn, so in order of cost each gets an even share.
+        return np.array(sorted(blocks, key=lambda block: (block[2] + 1) * block[4]), np.int64)
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+    dtype = torch.float32
+    max_batch = 32
+    max_step_tokens = 512
+    fixed_shape_decode = False
+
+    def __init__(self) -> None:
+        self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+    def activations(self, tensor: torch.Tensor) -> np.ndarray:
+        return tensor.numpy()
+
+    def projection(self, linears: Sequence[torch.nn.Linear], norm: Any = None, gated: bool = False) -> PackedProjection:
+        return PackedProjection(linears, norm, gated, self._threads)
+
+    def adopt(self, modules: torch.nn.Module) -> None:
+        for name, module in list(modules.named_modules()):
+            if type(module) is torch.nn.Linear:
+                modules.set_submodule(name, PackedLinear(self.projection([module])))
+        modules.float()
+
+    def paged_cache(self, shape: AttentionShape, pages: int) -> CpuCache:
+        return CpuCache(shape, pages, self._threads)
+
+    def spare_bytes(self) -> int:
+        return psutil.virtual_memory().available // 2

@@ -1,0 +1,83 @@
+"""Matrix products over weights packed in panels of 16 output columns.
+
+T tokens, K input features, N output features.
+"""
+
+import numpy as np
+import torch
+from numba import prange
+
+from tvc.engine.cpu.simd import LANES, TILE_ROWS, at, exp, kernel, load, splat, store, tile_product
+
+# Inputs are taken in blocks of this size, so that a block stays in L2 while the panels pass by.
+_BLOCK_BYTES = 256 * 1024
+_PREFETCH_STEPS = 64
+
+
+def pack(weight: torch.Tensor) -> np.ndarray:
+    """[N, K] -> [N/16, K, 16], as bf16 bits where that loses nothing and as fp32 otherwise."""
+    panels = weight.unflatten(0, (-1, LANES))
+    narrow = panels.bfloat16()
+    if narrow is not panels and not torch.equal(narrow.to(panels.dtype), panels):
+        return panels.float().transpose(1, 2).contiguous().numpy()
+    paired = narrow.unflatten(1, (2, LANES // 2)).permute(0, 3, 2, 1)  # column i beside column i + 8
+    return paired.contiguous().flatten(2).view(torch.uint16).numpy()
+
+
+@kernel()
+def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
+    tokens, width = x.shape
+    out = np.empty_like(x)
+    for token in range(tokens):
+        squares = 0.0
+        for feature in range(width):
+            squares += x[token, feature] * x[token, feature]
+        scale = np.float32(1 / np.sqrt(squares / width + epsilon))
+        for feature in range(width):
+            out[token, feature] = x[token, feature] * scale * weight[feature]
+    return out
+
+
+@kernel()
+def _multiply_columns(
+    x: np.ndarray, panels: np.ndarray, bias: np.ndarray, gated: bool, out: np.ndarray, first: int, last: int
+) -> None:
+    tokens, depth = x.shape
+    per_column = 2 if gated else 1
+    block = max(1, _BLOCK_BYTES // (4 * depth * TILE_ROWS)) * TILE_ROWS
+    sums = np.empty((TILE_ROWS, LANES), np.float32)
+    for block_start in range(0, tokens, block):
+        block_rows = min(block, tokens - block_start)
+        tiles = -(-block_rows // TILE_ROWS)
+        for panel in range(first * per_column, last * per_column):
+            column = panel // per_column * LANES
+            offset = load(at(bias, (panel * LANES,)))
+            for tile in range(tiles):
+                start = block_start + tile * block_rows // tiles
+                rows = block_start + (tile + 1) * block_rows // tiles - start
+                # A lone tile runs just behind its own weights; several share the fetching of the next panel.
+                ahead = _PREFETCH_STEPS if tiles == 1 else depth + tile * depth // tiles
+                tile_product(
+                    (at(sums, (0, 0)), LANES),
+                    (at(x, (start, 0)), depth),
+                    (at(panels, (panel, 0, 0)), LANES),
+                    (rows, depth),
+                    False,
+                    (at(panels, (panel, ahead, 0)), -(-LANES // tiles)),
+                )
+                for row in range(rows):
+                    target = at(out, (start + row, column))
+                    value = load(at(sums, (row, 0))) + offset
+                    if panel % per_column:
+                        gate = load(target)
+                        value = gate / (splat(1) + exp(splat(0) - gate)) * value
+                    store(target, value)
+
+
+@kernel(parallel=True)
+def multiply(x: np.ndarray, panels: np.ndarray, bias: np.ndarray, gated: bool, out: np.ndarray, threads: int) -> None:
+    """out = x @ W.T + bias. If `gated`, panels alternate gate and up, and out = silu(gate) * up."""
+    columns = out.shape[1] // LANES
+    for thread in prange(threads):
+        share = np.intp(thread)
+        _multiply_columns(x, panels, bias, gated, out, share * columns // threads, (share + 1) * columns // threads)

@@ -1,0 +1,216 @@
+"""A 16-float vector type for Numba, and the register-tile product built on it.
+
+LLVM maps the vector onto whatever the machine has (AVX2, AVX-512, NEON), so no C compiler is needed.
+Each intrinsic returns its signature and a function that emits its instructions.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import njit, types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+LANES = 16
+# Six rows of 16 floats fill 12 of AVX2's 16 registers, leaving room for the operands.
+TILE_ROWS = 6
+
+_INT32 = ir.IntType(32)
+_FLOATS = ir.VectorType(ir.FloatType(), LANES)
+_INTS = ir.VectorType(_INT32, LANES)
+_PAIRS = ir.VectorType(_INT32, LANES // 2)
+
+Emitter = tuple[Any, Callable[..., Any]]
+
+
+class _Vector(types.Type):
+    def __init__(self) -> None:
+        super().__init__(name="tvc.Vector")
+
+
+vector = _Vector()
+
+
+@register_model(_Vector)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, numba_type: Any) -> None:
+        super().__init__(manager, numba_type, _FLOATS)
+
+
+def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
+    signature = ir.FunctionType(result, [arg.type for arg in args])
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
+
+
+def _splat(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(_FLOATS(ir.Undefined), scalar, _INT32(0))
+    return builder.shuffle_vector(first, first, _INTS([0] * LANES))
+
+
+def _fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, left, right, addend)
+
+
+def _load(builder: Any, pointer: Any, kind: Any = _FLOATS) -> Any:
+    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
+
+
+def _store(builder: Any, pointer: Any, value: Any) -> None:
+    builder.store(value, builder.bitcast(pointer, _FLOATS.as_pointer()), align=4)
+
+
+def _load_bfloat16(builder: Any, pointer: Any) -> Any:
+    """Widen 16 bf16 values stored as pairs (i, i + 8): one shift and one mask, both exact."""
+    pairs = _load(builder, pointer, _PAIRS)
+    low = builder.shl(pairs, _PAIRS([16] * _PAIRS.count))
+    high = builder.and_(pairs, _PAIRS([-0x10000] * _PAIRS.count))
+    return builder.bitcast(builder.shuffle_vector(low, high, _INTS(list(range(LANES)))), _FLOATS)
+
+
+@intrinsic
+def at(_: Any, array: Any, index: Any) -> Emitter:
+    """The address of `array[index]`, unchecked."""
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> Any:
+        items = zip(cgutils.unpack_tuple(builder, args[1]), index, strict=True)
+        indices = [context.cast(builder, item, kind, types.intp) for item, kind in items]
+        data = context.make_array(array)(context, builder, args[0])
+        return cgutils.get_item_pointer(context, builder, array, data, indices)
+
+    return types.CPointer(array.dtype)(array, index), emit
+
+
+@intrinsic
+def load(_: Any, pointer: Any) -> Emitter:
+    return vector(pointer), lambda _c, builder, _s, args: _load(builder, args[0])
+
+
+@intrinsic
+def store(_: Any, pointer: Any, value: Any) -> Emitter:
+    return types.void(pointer, vector), lambda _c, builder, _s, args: _store(builder, *args)
+
+
+@intrinsic
+def splat(_: Any, scalar: Any) -> Emitter:
+    return vector(types.float32), lambda _c, builder, _s, args: _splat(builder, args[0])
+
+
+@intrinsic
+def maximum(_: Any, left: Any, right: Any) -> Emitter:
+    """The larger lane by lane; a NaN in `right` is kept."""
+
+    def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.select(builder.fcmp_ordered(">", *args), *args)
+
+    return vector(vector, vector), emit
+
+
+@intrinsic
+def lane_max(_: Any, value: Any) -> Emitter:
+    name = f"llvm.vector.reduce.fmax.v{LANES}f32"
+    return types.float32(vector), lambda _c, builder, _s, args: _call(builder, name, ir.FloatType(), *args)
+
+
+@intrinsic
+def lane_sum(_: Any, value: Any) -> Emitter:
+    def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        name = f"llvm.vector.reduce.fadd.v{LANES}f32"
+        return _call(builder, name, ir.FloatType(), ir.FloatType()(0), args[0])
+
+    return types.float32(vector), emit
+
+
+@intrinsic
+def exp(_: Any, value: Any) -> Emitter:
+    """e^x to fp32 rounding, as 2^n * e^r with |r| <= ln(2)/2.
+
+    Results under e^-60 are zero, which keeps slow subnormal numbers out of later products.
+    """
+
+    def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        def constant(number: float) -> Any:
+            return _FLOATS([number] * LANES)
+
+        too_small = builder.fcmp_ordered("<", args[0], constant(-60))
+        x = builder.select(builder.fcmp_ordered(">", args[0], constant(88)), constant(88), args[0])
+        x = builder.select(too_small, constant(0), x)
+        n = _call(builder, f"llvm.rint.v{LANES}f32", _FLOATS, builder.fmul(x, constant(1 / math.log(2))))
+        coarse_ln2 = 355 / 512  # few enough bits that its product with n is exact
+        r = _fma(builder, n, constant(coarse_ln2 - math.log(2)), _fma(builder, n, constant(-coarse_ln2), x))
+        series = constant(1 / math.factorial(7))
+        for power in reversed(range(7)):
+            series = _fma(builder, series, r, constant(1 / math.factorial(power)))
+        exponent = builder.add(builder.fptosi(n, _INTS), _INTS([127] * LANES))
+        scale = builder.bitcast(builder.shl(exponent, _INTS([23] * LANES)), _FLOATS)
+        return builder.select(too_small, constant(0), builder.fmul(series, scale))
+
+    return vector(vector), emit
+
+
+def _define_operator(function: Callable[..., Any], instruction: str) -> None:
+    @intrinsic
+    def apply(_: Any, left: Any, right: Any) -> Emitter:
+        return vector(vector, vector), lambda _c, builder, _s, args: getattr(builder, instruction)(*args)
+
+    @overload(function)
+    def _(left, right):  # type: ignore[no-untyped-def]  # Numba wants the lambda's own signature
+        return (lambda left, right: apply(left, right)) if left == right == vector else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+
+@intrinsic
+def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, prefetch: Any) -> Emitter:
+    """out[rows, 16] = left[rows, depth] @ right[depth, 16], added to `out` if `add`.
+
+    Each matrix is (address, row stride in elements), and `shape` is (rows <= TILE_ROWS, depth). `right` holds
+    fp32, or bf16 as uint16. `prefetch` is (address, elements to advance a step): memory needed next.
+
+    Every output is summed in order of depth by its own accumulator, so it does not depend on the other rows.
+    That is what makes the CPU engine's results identical, bit for bit, however requests are batched.
+    """
+    load_right = _load_bfloat16 if right[0].dtype == types.uint16 else _load
+
+    def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
+        out_matrix, left_matrix, right_matrix, (rows, depth), ahead = (
+            cgutils.unpack_tuple(builder, args[position]) for position in (0, 1, 2, 3, 5)
+        )
+
+        def row_of(matrix: Any, index: Any) -> Any:
+            return builder.gep(matrix[0], [builder.mul(index, matrix[1])])
+
+        for count in range(1, TILE_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", rows, rows.type(count))):
+                outs = [row_of(out_matrix, rows.type(row)) for row in range(count)]
+                lefts = [row_of(left_matrix, rows.type(row)) for row in range(count)]
+                sums = [cgutils.alloca_once_value(builder, _FLOATS([0.0] * LANES)) for _ in outs]
+                with builder.if_then(args[4]):
+                    for total, pointer in zip(sums, outs, strict=True):
+                        builder.store(_load(builder, pointer), total)
+                with cgutils.for_range(builder, depth) as loop:
+                    wanted = builder.bitcast(row_of(ahead, loop.index), cgutils.voidptr_t)
+                    _call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, _INT32(0), _INT32(3), _INT32(1))
+                    weights = load_right(builder, row_of(right_matrix, loop.index))
+                    for total, pointer in zip(sums, lefts, strict=True):
+                        factor = _splat(builder, builder.load(builder.gep(pointer, [loop.index])))
+                        builder.store(_fma(builder, factor, weights, builder.load(total)), total)
+                for total, pointer in zip(sums, outs, strict=True):
+                    _store(builder, pointer, builder.load(total))
+
+    def strided(matrix: Any) -> Any:
+        return types.Tuple((matrix[0], types.intp))
+
+    pair = types.UniTuple(types.intp, 2)
+    return types.void(strided(out), strided(left), strided(right), pair, types.boolean, strided(prefetch)), emit
+
+
+def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compile once and keep the result on disk; division follows IEEE rules, without a check for zero."""
+    return njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)

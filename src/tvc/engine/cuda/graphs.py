@@ -1,0 +1,74 @@
+"""Decoding as a function of fixed-shape buffers, recorded once a batch size as a CUDA graph."""
+
+from collections.abc import Callable
+
+import torch
+
+from tvc.engine.batch import Batch
+from tvc.engine.pages import PAGE_TOKENS, pages_for
+
+
+class GraphedDecode:
+    """Off a GPU the same padded step runs eagerly, which is how it is tested."""
+
+    def __init__(
+        self,
+        forward: Callable[[Batch], torch.Tensor],
+        device: torch.device,
+        max_batch: int,
+        context_length: int,
+        spare_page: int,
+    ) -> None:
+        self._forward = forward
+        self._device = device
+        self._sizes = sorted(
+            {size for size in (1, 2, 4, 8, *range(16, max_batch, 16)) if size < max_batch} | {max_batch}
+        )
+        # A row is one sequence's token id, three positions, cache slot and length, so one copy fills them all.
+        self._padding = torch.tensor([0, 0, 0, 0, spare_page * PAGE_TOKENS, 0])
+        self._inputs = self._padding.repeat(max_batch, 1).to(device)
+        self._page_table = torch.zeros(max_batch, pages_for(context_length), dtype=torch.int32, device=device)
+        self._replays: dict[int, Callable[[], torch.Tensor]] = {}
+        self._memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+
+    def takes(self, batch: Batch) -> bool:
+        return len(batch.token_ids) == len(batch.spans) and batch.output_rows is None and not batch.image_cells
+
+    def run(self, batch: Batch) -> torch.Tensor:
+        """Logits, valid until the next run."""
+        count, pages = batch.page_table.shape
+        size = next(size for size in self._sizes if size >= count)
+        rows = torch.column_stack([batch.token_ids, batch.positions, batch.slots, batch.lengths.long()])
+        self._inputs[:size].copy_(torch.cat([rows, self._padding.expand(size - count, -1)]))
+        self._page_table[:count, :pages].copy_(batch.page_table)
+        if size not in self._replays:
+            self._replays[size] = self._record(size)
+        return self._replays[size]()[:count]
+
+    def _step(self, size: int) -> torch.Tensor:
+        ids, positions, slots, lengths = self._inputs[:size].split([1, 3, 1, 1], dim=1)
+        batch = Batch(
+            token_ids=ids[:, 0],
+            positions=positions,
+            slots=slots[:, 0].contiguous(),
+            page_table=self._page_table[:size],
+            lengths=lengths[:, 0].int(),
+            spans=[(0, 1)] * size,
+        )
+        return self._forward(batch)
+
+    def _record(self, size: int) -> Callable[[], torch.Tensor]:
+        if self._device.type != "cuda":
+            return lambda: self._step(size)
+        # Kernels compile on first use, which a capture cannot hold. Running a step twice writes the same cache.
+        self._step(size)
+        graph = torch.cuda.CUDAGraph()
+        stream = torch.cuda.Stream(self._device)
+        with torch.cuda.graph(graph, pool=self._memory, stream=stream, capture_error_mode="thread_local"):
+            logits = self._step(size)
+
+        def replay() -> torch.Tensor:
+            graph.replay()
+            return logits
+
+        return replay

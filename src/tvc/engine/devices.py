@@ -1,0 +1,45 @@
+"""Choosing a device, and starting the local engine on it."""
+
+import torch
+
+from tvc.engine.kernels import Kernels
+from tvc.engine.local import LocalEngine
+from tvc.errors import InputError
+from tvc.models.family import Family
+from tvc.options import ModelOptions
+
+_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
+
+
+def choose_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    device = torch.device(name)
+    if device.type == "cuda" and (device.index or 0) >= torch.cuda.device_count():
+        raise InputError(f"Device {name!r} is not there (torch sees {torch.cuda.device_count()} GPUs); use cpu.")
+    return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
+
+
+def default_model(device: torch.device) -> str:
+    """On a GPU, the paper's base model, or its small sibling where the weights would leave no room for a cache."""
+    if device.type == "cpu":
+        return "HuggingFaceTB/SmolVLM-256M-Instruct"
+    roomy = torch.cuda.get_device_properties(device).total_memory >= 22 * 2**30
+    return "Qwen/Qwen2-VL-7B-Instruct" if roomy else "Qwen/Qwen2-VL-2B-Instruct"
+
+
+def start_engine(family: Family, device: torch.device, options: ModelOptions) -> LocalEngine:
+    name = _DTYPE_NAMES.get(options.dtype, options.dtype)
+    model = family.load_weights(name if name == "auto" else getattr(torch, name))
+    return LocalEngine(family, model, _kernels(device, model.dtype), options.max_batch, options.cache_tokens)
+
+
+def _kernels(device: torch.device, dtype: torch.dtype) -> Kernels:
+    # Imported here: a CPU machine may lack Triton, and a GPU has no use for Numba's start-up time.
+    if device.type == "cuda":
+        from tvc.engine.cuda.kernels import CudaKernels
+
+        return CudaKernels(device, dtype)
+    from tvc.engine.cpu.kernels import CpuKernels
+
+    return CpuKernels()

@@ -1,0 +1,57 @@
+"""The few operations in which devices differ."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+
+from tvc.engine.batch import Batch
+
+# [T, features] in the device's own array type. On a CPU that is NumPy's, whose calls cost less than torch's.
+Activations = Any
+Projection = Callable[[Activations], Activations]
+# (layer, fused QKV) -> attention output. It rotates queries and keys in place, and caches keys and values.
+Attention = Callable[[int, Activations], Activations]
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    layers: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+
+
+class PagedCache(Protocol):
+    def attention(self, batch: Batch, cos: torch.Tensor, sin: torch.Tensor) -> Attention:
+        """Prepare once what all layers of a pass share. `cos` and `sin` are [T, head_dim / 2]."""
+
+
+class Kernels(Protocol):
+    device: torch.device
+    dtype: torch.dtype  # of activations and of the cache
+    max_batch: int
+    max_step_tokens: int
+    fixed_shape_decode: bool  # whether decoding runs as captured graphs
+
+    def activations(self, tensor: torch.Tensor) -> Activations: ...
+
+    def projection(self, linears: Sequence[torch.nn.Linear], norm: Any = None, gated: bool = False) -> Projection:
+        """Fuse an optional RMS norm and `linears`, taking over their weights.
+
+        The outputs stand side by side or, if `gated`, give silu(first) * second.
+        """
+
+    def adopt(self, modules: torch.nn.Module) -> None:
+        """Make stock modules (the vision tower) run on this device."""
+
+    def paged_cache(self, shape: AttentionShape, pages: int) -> PagedCache: ...
+
+    def spare_bytes(self) -> int:
+        """The memory that the KV cache may take."""
+
+
+def biases(linears: Sequence[torch.nn.Linear]) -> list[torch.Tensor]:
+    """Each layer's bias, with zeros where it has none."""
+    return [layer.weight.new_zeros(layer.out_features) if layer.bias is None else layer.bias for layer in linears]

@@ -1,0 +1,45 @@
+"""What every engine does: continue a context until told to stop. It knows nothing of look-backs."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from typing import Literal, Protocol
+
+from tvc.context import Context
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The draw for a token depends only on `seed` and the token's index, never on what shares its batch."""
+
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    repetition_penalty: float = 1.0
+    seed: int = 0
+    first_index: int = 0
+
+
+@dataclass(frozen=True)
+class Request:
+    context: Context
+    max_tokens: int
+    sampling: Sampling = Sampling()
+
+
+@dataclass(eq=False)
+class Continuation:
+    """The tokens so far, without the end token. Each step of the engine may add to them."""
+
+    ids: list[int] = field(default_factory=list)
+    ended: Literal["stop", "length"] | None = None
+
+
+class Engine(Protocol):
+    context_length: int
+    max_batch: int
+
+    def generate(self, request: Request) -> AbstractContextManager[Continuation]:
+        """Continue a context for as long as the `with` block lasts. Equal requests share one continuation."""
+
+    def step(self) -> None:
+        """Advance the open continuations."""

@@ -1,0 +1,66 @@
+"""From logits to tokens, with the rules and the order of `transformers`: penalty, temperature, top-k, top-p."""
+
+import hashlib
+from collections import defaultdict
+
+import torch
+
+from tvc.engine.generation import Generation
+
+# Sorting a whole vocabulary is slow, and a nucleus nearly always lies within this many tokens.
+_LIKELY_NUCLEUS = 256
+
+
+def sample(logits: torch.Tensor, generations: list[Generation], banned: torch.Tensor) -> list[int]:
+    """One token for each row of `logits`, which is overwritten."""
+    logits.index_fill_(1, banned, -torch.inf)
+    random_rows = defaultdict(list)
+    for row, generation in enumerate(generations):
+        sampling = generation.request.sampling
+        if sampling.repetition_penalty != 1:
+            _penalise(logits[row], torch.tensor(generation.ids, device=logits.device), sampling.repetition_penalty)
+        if sampling.temperature:
+            random_rows[sampling.temperature, sampling.top_k, sampling.top_p].append(row)
+    # On a CPU, NumPy finds the maximum several times faster than torch.
+    tokens = logits.argmax(-1) if logits.is_cuda else torch.from_numpy(logits.float().numpy().argmax(-1))
+    if not logits.gather(1, tokens[:, None]).isfinite().all():
+        raise FloatingPointError("The model's logits are not finite; check its weights, or use --dtype float32.")
+    for settings, rows in random_rows.items():
+        draws = torch.tensor([_uniform(generations[row]) for row in rows], dtype=torch.float64)
+        tokens[rows] = _draw(logits[rows], draws.to(logits.device), *settings)
+    return tokens.tolist()
+
+
+def _penalise(logits: torch.Tensor, seen: torch.Tensor, penalty: float) -> None:
+    scores = logits[seen]
+    logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
+
+
+def _uniform(generation: Generation) -> float:
+    sampling = generation.request.sampling
+    counter = f"{sampling.seed} {sampling.first_index + len(generation.continuation.ids)}"
+    return (int.from_bytes(hashlib.blake2b(counter.encode(), digest_size=6).digest()) + 0.5) / 2**48
+
+
+def _draw(logits: torch.Tensor, draws: torch.Tensor, temperature: float, top_k: int, top_p: float) -> torch.Tensor:
+    """Inverse-CDF sampling: one uniform number a token, so that no generator's state has to follow a sequence."""
+    logits = logits.float()
+    candidates = None
+    if top_k:
+        logits, candidates = logits.topk(min(top_k, logits.shape[1]))
+    probabilities = ((logits - logits.amax(-1, keepdim=True)) / max(temperature, 1e-30)).softmax(-1)
+    if top_p < 1:
+        if candidates is None:
+            probabilities, candidates = _sort_nucleus(probabilities, top_p)
+        mass_before = probabilities.cumsum(-1, dtype=torch.float64) - probabilities
+        probabilities[:, 1:] *= mass_before[:, 1:] < top_p
+    cumulative = probabilities.cumsum(-1, dtype=torch.float64)
+    chosen = torch.searchsorted(cumulative, draws[:, None] * cumulative[:, -1:])
+    return (chosen if candidates is None else candidates.gather(1, chosen))[:, 0]
+
+
+def _sort_nucleus(probabilities: torch.Tensor, top_p: float) -> tuple[torch.Tensor, torch.Tensor]:
+    likely, candidates = probabilities.topk(min(_LIKELY_NUCLEUS, probabilities.shape[1]))
+    if (likely.sum(-1, dtype=torch.float64) >= top_p).all():
+        return likely, candidates
+    return probabilities.sort(descending=True)

@@ -1,0 +1,120 @@
+"""Choosing the tokens of the next forward pass. It touches no tensors."""
+
+import hashlib
+from array import array
+from collections import deque
+from collections.abc import Iterable
+from typing import Generic, NamedTuple, TypeVar
+
+from tvc.engine.pages import PAGE_TOKENS, PagePool, pages_for
+
+
+class Sequence:
+    """Prefill and decoding are one thing here: `cached` catching up with `len(keys)`."""
+
+    def __init__(self, keys: Iterable[int]) -> None:
+        self.keys = array("q", keys)  # a text token's id; for an image cell, a hash of what it shows
+        self.cached = 0
+        self.pages = array("i")
+        self._hashes = [b""]
+
+    def prefix_hash(self, page: int) -> bytes:
+        """Identifies all tokens up to the end of the sequence's `page`-th page."""
+        while len(self._hashes) <= page + 1:
+            start = (len(self._hashes) - 1) * PAGE_TOKENS
+            content = self._hashes[-1] + self.keys[start : start + PAGE_TOKENS].tobytes()
+            self._hashes.append(hashlib.blake2b(content, digest_size=16).digest())
+        return self._hashes[page + 1]
+
+
+S = TypeVar("S", bound=Sequence)
+
+
+class Chunk(NamedTuple, Generic[S]):
+    sequence: S
+    start: int
+    stop: int
+
+
+class Scheduler(Generic[S]):
+    """First come, first served. When pages run out the newest sequence gives up its own, and recomputes later."""
+
+    def __init__(self, pool: PagePool, max_batch: int, max_step_tokens: int) -> None:
+        self.pool = pool
+        self.waiting: deque[S] = deque()
+        self.running: list[S] = []
+        self.preemptions = 0
+        self._max_batch = max_batch
+        self._max_step_tokens = max_step_tokens
+
+    def add(self, sequence: S) -> None:
+        self.waiting.append(sequence)
+
+    def remove(self, sequence: S) -> None:
+        if sequence in self.running:
+            self.running.remove(sequence)
+            self._release(sequence)
+        elif sequence in self.waiting:
+            self.waiting.remove(sequence)
+
+    def restart(self) -> None:
+        """Forget the cache. A step that was interrupted has published pages that it never wrote."""
+        self.waiting.extendleft(reversed(self.running))
+        self.running.clear()
+        for sequence in self.waiting:
+            sequence.pages, sequence.cached = array("i"), 0
+        self.pool.reset()
+
+    def schedule(self) -> list[Chunk[S]]:
+        """The chunks to compute now. They count as cached from here on, so that one pass can share a prefix."""
+        chunks: list[Chunk[S]] = []
+        budget = self._max_step_tokens
+        preemptions = self.preemptions
+        while budget:
+            if len(chunks) == len(self.running) and (self.preemptions > preemptions or not self._admit()):
+                break
+            sequence = self.running[len(chunks)]
+            if self._grow(sequence):
+                chunks.append(self._advance(sequence, budget))
+                budget -= chunks[-1].stop - chunks[-1].start
+            else:
+                self.waiting.appendleft(self.running.pop())
+                self._release(self.waiting[0])
+                self.preemptions += 1
+        return chunks
+
+    def _admit(self) -> bool:
+        if not self.waiting or len(self.running) >= self._max_batch:
+            return False
+        sequence = self.waiting[0]
+        # The last token is always computed, for its logits.
+        for index in range((len(sequence.keys) - 1) // PAGE_TOKENS):
+            page = self.pool.share(sequence.prefix_hash(index))
+            if page is None:
+                break
+            sequence.pages.append(page)
+        sequence.cached = len(sequence.pages) * PAGE_TOKENS
+        if not self._grow(sequence):
+            self._release(sequence)
+            return False
+        self.running.append(self.waiting.popleft())
+        return True
+
+    def _grow(self, sequence: S) -> bool:
+        missing = pages_for(len(sequence.keys)) - len(sequence.pages)
+        if missing > self.pool.available:
+            return False
+        for _ in range(missing):
+            sequence.pages.append(self.pool.allocate())
+        return True
+
+    def _advance(self, sequence: S, budget: int) -> Chunk[S]:
+        start = sequence.cached
+        sequence.cached = min(len(sequence.keys), start + budget)
+        for index in range(start // PAGE_TOKENS, sequence.cached // PAGE_TOKENS):
+            self.pool.publish(sequence.pages[index], sequence.prefix_hash(index))
+        return Chunk(sequence, start, sequence.cached)
+
+    def _release(self, sequence: S) -> None:
+        self.pool.release(sequence.pages)
+        sequence.pages, sequence.cached = array("i"), 0
