@@ -1,0 +1,1 @@
+"""Argument parsing and printing only. Nothing here imports torch until a command needs a model."""

@@ -1,0 +1,87 @@
+"""`tvc ask`."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import asdict
+from pathlib import PurePath
+from typing import Annotated
+
+from cyclopts import Parameter
+
+from tvc.cli.output import note, print_json, write
+from tvc.cli.shared import DEFAULT_DECODING, DEFAULT_MODEL, DecodingFlags, JsonFlag, ModelFlags, open_model
+from tvc.errors import InputError
+from tvc.policy import parse_policy
+from tvc.trace import Cue, Look, Part, Stretch, Trace
+
+_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"}
+_ENDINGS = {"stop": "finished", "length": "cut at the token limit", "loop": "stopped in an endless loop"}
+
+
+def ask(
+    *words: Annotated[str, Parameter(name="IMAGE... QUESTION")],
+    policy: str = "auto",
+    samples: int = 1,
+    as_json: JsonFlag = False,
+    model: ModelFlags = DEFAULT_MODEL,
+    decoding: DecodingFlags = DEFAULT_DECODING,
+) -> None:
+    """Answer a question about images, looking back at them on the way.
+
+    Args:
+        words: Any number of image files, then the question in quotes.
+        policy: `auto`, `paper` or `none`, then overrides, as in `paper,when=every:256,max_looks=2`.
+        samples: How many replies to draw. More than one needs a temperature.
+    """
+    from tvc.images import load_picture
+    from tvc.problem import Problem
+
+    if not words or (PurePath(words[-1]).suffix.lower() in _IMAGE_SUFFIXES and _is_a_path(words[-1])):
+        raise InputError('The question is missing; it comes last, as in: tvc ask chart.png "What is shown?"')
+    chosen = parse_policy(policy)
+    decoding.check_samples(samples)
+    problem = Problem(words[-1], words[:-1])
+    pictures = [load_picture(image) for image in problem.images]
+    loaded = open_model(model)
+
+    if samples == 1 and not as_json:
+        _show(loaded.stream(pictures, problem.question, policy=chosen, **asdict(decoding)))
+        return
+    traces = loaded.ask(pictures, problem.question, policy=chosen, samples=samples, **asdict(decoding))
+    if as_json:
+        every_sample = {"samples": [trace.to_dict() for trace in traces]} if samples > 1 else {}
+        print_json(traces[0].to_dict() | every_sample)
+        return
+    for number, trace in enumerate(traces, 1):
+        write(f"[sample {number} of {samples}]\n")
+        _show([*trace.parts, trace])
+
+
+def _is_a_path(word: str) -> bool:
+    return " " not in word or os.path.exists(word)  # noqa: PTH110 (Path.exists raises on a long question)
+
+
+def _show(events: Iterable[str | Part | Trace]) -> None:
+    line_start = True  # a reply's leading space is dropped
+    for event in events:
+        if isinstance(event, Trace):
+            write("\n")
+            _summarise(event)
+        elif isinstance(event, Look):
+            write(f"{event.text.rstrip()}\n{_describe(event)}\n")
+            line_start = True
+        else:
+            text = event.text if isinstance(event, Stretch | Cue) else event
+            write(text.lstrip() if line_start else text)
+            line_start = line_start and not text.strip()
+
+
+def _describe(look: Look) -> str:
+    pooling = f" pooled {look.pool}x{look.pool}" if look.pool > 1 else ""
+    shown = "nothing shown" if look.show == "nothing" else f"{look.show}{pooling}, {look.image_tokens} tokens"
+    return f"[look at token {look.token_index} ({look.trigger}, {look.place}): {shown}]"
+
+
+def _summarise(trace: Trace) -> None:
+    looks = f"No look: {trace.no_look_reason}." if trace.no_look_reason else f"Looks: {len(trace.looks)}."
+    note(f"Tokens: {trace.completion_tokens}, {_ENDINGS[trace.finish_reason]}. {looks}")

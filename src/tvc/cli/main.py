@@ -1,0 +1,58 @@
+"""The `tvc` command: its subcommands, and how errors become one line and an exit status."""
+
+import atexit
+import gc
+import os
+import sys
+from collections.abc import Sequence
+
+from cyclopts import App, CycloptsError, Parameter
+
+from tvc.cli.ask import ask
+from tvc.cli.output import note
+from tvc.errors import InputError, first_line
+
+app = App(
+    name="tvc",
+    help="Take-along Visual Conditioning: make a vision-language model look at its image again.",
+    help_format="markdown",
+    default_parameter=Parameter(negative=()),
+    result_action="return_value",
+    suppress_keyboard_interrupt=False,
+)
+app.command(ask)
+
+
+def run(arguments: Sequence[str]) -> int:
+    """0 when done, 1 when failed or incomplete, 2 for bad usage or input."""
+    try:
+        return app(list(arguments), exit_on_error=False, print_error=False) or 0
+    except CycloptsError as error:
+        return _fail(2, f"{error} See --help.")
+    except InputError as error:
+        return _fail(2, str(error))
+    except KeyboardInterrupt:
+        return _fail(1, "Interrupted; run the same command to try again.")
+    except BrokenPipeError:  # as in `tvc ask ... | head`; Python would complain again at exit
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 1
+    except Exception as error:
+        if os.environ.get("TVC_DEBUG"):
+            raise
+        return _fail(1, f"{type(error).__name__}: {first_line(error)}. Set TVC_DEBUG=1 for a traceback.")
+
+
+def _fail(status: int, message: str) -> int:
+    note(f"tvc: {' '.join(message.split())}")
+    return status
+
+
+def main() -> None:
+    # Models write any character, whatever the terminal can show.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    gc.set_threshold(200_000)  # importing transformers makes a million objects, none of them garbage
+    status = 1
+    # Registered first, so it runs after every library's own clean-up, and skips a second of freeing objects.
+    atexit.register(lambda: os._exit(status))
+    status = run(sys.argv[1:])
+    sys.stdout.flush()

@@ -1,0 +1,150 @@
+"""The Python API's front door."""
+
+import os
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from functools import cached_property
+from typing import Any, overload
+
+from tvc.engine.decoder import check_supported
+from tvc.engine.devices import choose_device, default_model, start_engine
+from tvc.engine.local import LocalEngine
+from tvc.errors import InputError
+from tvc.jobs import Job, gather, run
+from tvc.models.checkpoint import Checkpoint, find_checkpoint
+from tvc.models.family import open_family
+from tvc.models.layout import Layout
+from tvc.options import Dtype, ModelOptions, Options
+from tvc.policy import Policy, parse_policy
+from tvc.problem import Images, Problem
+from tvc.reasoner import Event, Reasoner
+from tvc.trace import Trace
+
+
+class Model:
+    """A vision-language model that can look back. Threads may share one.
+
+    Every method takes `policy` and the fields of `tvc.Options` as keywords.
+    """
+
+    def __init__(self, options: ModelOptions, checkpoint: Checkpoint | None = None) -> None:
+        """Reads all but the weights, so that a bad prompt is refused before they are loaded."""
+        self._options = options
+        self.device = choose_device(options.device)
+        self.family = open_family(checkpoint or find_checkpoint(options.model or default_model(self.device)))
+        check_supported(self.family.text_config)
+
+    @cached_property
+    def engine(self) -> LocalEngine:
+        return start_engine(self.family, self.device, self._options)
+
+    @overload
+    def ask(
+        self,
+        images: Images,
+        question: str,
+        *,
+        policy: str | Policy = ...,
+        samples: None = ...,
+        **options: Any,
+    ) -> Trace: ...
+
+    @overload
+    def ask(
+        self, images: Images, question: str, *, policy: str | Policy = ..., samples: int, **options: Any
+    ) -> list[Trace]: ...
+
+    def ask(
+        self,
+        images: Images,
+        question: str,
+        *,
+        policy: str | Policy = "auto",
+        samples: int | None = None,
+        **options: Any,
+    ) -> Trace | list[Trace]:
+        """Answer a question about one image, several, or `None`. With `samples`, returns a list of that many."""
+        count = 1 if samples is None else samples
+        traces = self.ask_many([Problem(question, images)], policy=policy, samples=count, **options)
+        return traces[0] if samples is None else traces
+
+    def ask_many(
+        self,
+        problems: Iterable[Problem | tuple[Images, str]],
+        *,
+        policy: str | Policy = "auto",
+        samples: int = 1,
+        **options: Any,
+    ) -> list[Trace]:
+        """Answer problems in one batch: `samples` traces for each, in order. All are checked before any runs."""
+        chosen, settings = parse_policy(policy), Options.from_keywords(options)
+        settings.check_samples(samples)
+        problems = list(problems)
+        layouts: deque[Layout] = deque()
+        for index, problem in enumerate(problems):
+            try:
+                layouts.append(self.lay_out(_as_problem(problem), settings))
+            except InputError as error:
+                raise (InputError(f"Problem {index}: {error}") if len(problems) > 1 else error) from None
+
+        def jobs() -> Iterator[Job[Trace]]:
+            while layouts:  # let go of each, and with it of its images' features
+                layout = layouts.popleft()
+                yield from (Reasoner(self.engine, layout, chosen, sample).run() for sample in range(samples))
+
+        return run(gather(jobs(), self.engine.max_batch), self.engine.step)
+
+    def stream(
+        self, images: Images, question: str, *, policy: str | Policy = "auto", **options: Any
+    ) -> Iterator[Event | Trace]:
+        """Yields text as it is written, each `Look` and `Cue` where it happens, and last the whole `Trace`."""
+        chosen = parse_policy(policy)
+        layout = self.lay_out(Problem(question, images), Options.from_keywords(options))
+        events: deque[Event | Trace] = deque()
+        reasoner = Reasoner(self.engine, layout, chosen, emit=events.append)
+
+        def job() -> Job[None]:
+            events.append((yield from reasoner.run()))
+            yield
+
+        def drain() -> Iterator[Event | Trace]:
+            with closing(job()) as waits:
+                for _ in waits:
+                    while events:
+                        if event := events.popleft():
+                            yield event
+                    self.engine.step()
+
+        return drain()
+
+    def lay_out(self, problem: Problem, options: Options) -> Layout:
+        layout = Layout(self.family, problem, options)
+        layout.check_fits(self.engine.context_length if "engine" in vars(self) else self.family.context_length)
+        return layout
+
+
+def _as_problem(problem: Problem | tuple[Images, str]) -> Problem:
+    if isinstance(problem, Problem):
+        return problem
+    if not isinstance(problem, tuple | list) or len(problem) != 2:
+        raise InputError(f"A problem is a tvc.Problem or a pair (images, question), not {type(problem).__name__}.")
+    return Problem(problem[1], problem[0])
+
+
+def load(
+    model: str | os.PathLike[str] | None = None,
+    *,
+    device: str = "auto",
+    dtype: Dtype = "auto",
+    max_batch: int | None = None,
+    cache_tokens: int | None = None,
+) -> Model:
+    """Load a hub id or a folder. `tvc.options.ModelOptions` explains the settings."""
+    name = None if model is None else os.fspath(model)
+    precision: Any = str(dtype).removeprefix("torch.")
+    loaded = Model(
+        ModelOptions(model=name, device=str(device), dtype=precision, max_batch=max_batch, cache_tokens=cache_tokens)
+    )
+    _ = loaded.engine
+    return loaded

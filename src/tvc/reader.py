@@ -1,0 +1,95 @@
+"""Reading a continuation token by token, until something ends the stretch."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from tvc.answers import THINK_CLOSE, THINK_OPEN
+from tvc.engine.protocol import Continuation
+from tvc.jobs import Job
+from tvc.loops import is_looping
+from tvc.models.layout import Layout
+from tvc.policy.triggers import Trigger
+from tvc.policy.watcher import Watcher
+from tvc.trace import FinishReason, Stretch
+
+_CLOSE_THINKING = f"\n{THINK_CLOSE}\n\n"
+_ROOM_AFTER_DESCRIPTION = 64
+_ROOM_AFTER_THINKING = 1024
+
+
+class Room(NamedTuple):
+    """How many more tokens may be written."""
+
+    in_all: int
+    in_reasoning: int  # less: an answer, and the cue for it, must still fit
+
+
+class Reader:
+    """Follows one response across its stretches."""
+
+    def __init__(self, layout: Layout, watcher: Watcher, emit: Callable[[str], None]) -> None:
+        self._chat = layout.family.chat
+        self._watcher = watcher
+        self._emit = emit
+        self._describes = layout.wording.answer_cue is not None
+        self._opens_thinking = layout.opens_thinking
+        self.cue = layout.wording.answer_cue or _CLOSE_THINKING
+        self.answer_tokens = _ROOM_AFTER_DESCRIPTION if self._describes else _ROOM_AFTER_THINKING
+        self._ids: list[int] = []
+        self._cued = False
+        self.start_turn()
+
+    def start_turn(self) -> None:
+        self._reasoning = self._describes or self._opens_thinking
+
+    def limit(self, room: Room) -> int:
+        return room.in_reasoning if self._reasoning else room.in_all
+
+    def needs_cue(self, ending: FinishReason) -> bool:
+        """A description always leads to the cue; a thinking span only where it had to be cut."""
+        return self._reasoning and (self._describes or ending != "stop")
+
+    def cued(self) -> None:
+        self._reasoning, self._cued = False, True
+        self._ids = []
+
+    def read(self, continuation: Continuation, room: Room) -> Job[tuple[Stretch, Trigger | FinishReason]]:
+        """The tokens to keep, and the trigger or the reason that ended them."""
+        decode = self._chat.decoder()
+        kept, text = 0, ""
+        ending: Trigger | FinishReason | None = None
+        while ending is None:
+            ended = continuation.ended  # read first: another thread's step may add a last token
+            if kept >= self.limit(room):
+                ending = "length"
+            elif kept < len(continuation.ids):
+                token = continuation.ids[kept]
+                piece = decode(token)
+                if ending := self._ending_before(text, piece):
+                    break
+                kept, text = kept + 1, text + piece
+                self._emit(piece)
+                ending = self._ending_after(token, text, piece)
+            elif ended:
+                ending = (None if self._cued else self._watcher.at_end()) or ended
+            else:
+                yield
+        ids = continuation.ids[:kept]
+        unfinished_character = self._chat.decode(ids)[len(text) :]
+        self._emit(unfinished_character)
+        return Stretch(text + unfinished_character, tuple(ids)), ending
+
+    def _ending_before(self, text: str, piece: str) -> Trigger | FinishReason | None:
+        if not self._cued:
+            return self._watcher.before(piece)
+        # Cued with a question, a small model goes on to invent more of them.
+        answered = self._describes and piece.startswith("\n") and text.strip() and not text.rstrip().endswith(":")
+        return "stop" if answered else None
+
+    def _ending_after(self, token: int, text: str, piece: str) -> Trigger | FinishReason | None:
+        self._ids.append(token)
+        if ">" in piece and not self._describes and not self._cued:
+            opened, closed = text.rfind(THINK_OPEN), text.rfind(THINK_CLOSE)
+            self._reasoning = self._reasoning if opened == closed else opened > closed
+        trigger = None if self._cued else self._watcher.after(piece)
+        return "loop" if is_looping(self._ids, self._chat.decode) else trigger

@@ -1,0 +1,85 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
+
+from oracle import Oracle
+from tiny_models import SAVERS
+
+import tvc
+from tvc.engine import local
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=200, database=None)
+settings.load_profile("quick")
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+@pytest.fixture(scope="session")
+def folders(tmp_path_factory):
+    return {name: save(tmp_path_factory.mktemp(name)) for name, save in SAVERS.items()}
+
+
+@pytest.fixture(scope="session", params=list(SAVERS))
+def folder(request, folders):
+    return folders[request.param]
+
+
+@pytest.fixture(scope="session")
+def model(folder):
+    return tvc.load(folder, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def oracle(folder):
+    return Oracle(folder)
+
+
+@pytest.fixture(scope="session")
+def qwen(folders):
+    return tvc.load(folders["qwen2_vl"], device="cpu")
+
+
+@pytest.fixture(scope="session")
+def smolvlm():
+    return tvc.load(SMOLVLM, device="cpu")
+
+
+@pytest.fixture
+def logits_seen(monkeypatch):
+    """The logits from which the engine samples, by the ids that they follow."""
+    seen, sample = {}, local.sample
+
+    def spy(logits, generations, banned):
+        for row, generation in zip(logits, generations, strict=True):
+            seen[tuple(generation.ids)] = row.float().cpu().clone()
+        return sample(logits, generations, banned)
+
+    monkeypatch.setattr(local, "sample", spy)
+    return seen
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """Puts words in a real model's mouth: the i-th token of any response becomes the i-th of the script.
+
+    After a look or a cue, each further text takes over in turn.
+    """
+
+    def install(model, *texts):
+        scripts = [model.family.chat.encode(text) for text in texts]
+        contexts = {}
+
+        def next_token(generation):
+            order = contexts.setdefault(generation.request.context, len(contexts))
+            start = generation.request.sampling.first_index if len(scripts) == 1 else 0
+            remaining = scripts[min(order, len(scripts) - 1)][start + len(generation.continuation.ids) :]
+            return remaining[0] if remaining else min(model.family.stop_ids)
+
+        monkeypatch.setattr(local, "sample", lambda _, generations, __: [next_token(each) for each in generations])
+
+    return install
