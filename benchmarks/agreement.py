@@ -14,6 +14,8 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 import tvc
 
 QUESTION = "Describe the image in detail."
+# name: (tvc's budget, the processor's settings)
+TILINGS = {"one": (64, {"do_image_splitting": False}), "up to five": (320, {"size": {"longest_edge": 1024}})}
 
 
 def compare(*images: Path, model: str = SMOLVLM, tokens: int = 64):
@@ -23,14 +25,12 @@ def compare(*images: Path, model: str = SMOLVLM, tokens: int = 64):
     content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
     prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     rows = []
-    for tiles, budget in (("one", 64), ("the processor's default", None)):
+    for tiles, (budget, settings) in TILINGS.items():
         problems = [(image, QUESTION) for image in images]
         traces = ours.ask_many(problems, policy="none", max_new_tokens=tokens, max_image_tokens=budget)
         equal = 0
         for image, trace in zip(images, traces, strict=True):
-            inputs = processor(
-                text=prompt, images=[[Image.open(image)]], do_image_splitting=budget is None, return_tensors="pt"
-            )
+            inputs = processor(text=prompt, images=[[Image.open(image)]], return_tensors="pt", **settings)
             output = stock.generate(**inputs.to(ours.device), max_new_tokens=tokens, do_sample=False)
             expected = output[0, inputs.input_ids.shape[1] :].tolist()
             ended = trace.token_ids + [stock.generation_config.eos_token_id] * (trace.finish_reason == "stop")

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import sys
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numba
@@ -60,15 +61,15 @@ def _discard_weight(layer: torch.nn.Linear) -> None:
 
 
 class PackedLinear(torch.nn.Module):
-    """Stands in for a stock `Linear`, at half the memory of float32 weights."""
+    """Stands in for a stock `Linear`, at half the memory of float32 weights. A text-only job never packs it."""
 
-    def __init__(self, projection: PackedProjection) -> None:
+    def __init__(self, linear: torch.nn.Linear, threads: int) -> None:
         super().__init__()
-        self._projection = projection
+        self._projection = cache(lambda: PackedProjection([linear], None, False, threads))
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous().numpy()
-        return torch.from_numpy(self._projection(rows)).unflatten(0, x.shape[:-1])
+        return torch.from_numpy(self._projection()(rows)).unflatten(0, x.shape[:-1])
 
 
 class CpuCache:
@@ -128,7 +129,7 @@ class CpuKernels:
     def adopt(self, modules: torch.nn.Module) -> None:
         for name, module in list(modules.named_modules()):
             if type(module) is torch.nn.Linear:
-                modules.set_submodule(name, PackedLinear(self.projection([module])))
+                modules.set_submodule(name, PackedLinear(module, self._threads))
         modules.float()
 
     def paged_cache(self, shape: AttentionShape, pages: int) -> CpuCache:
