@@ -1,35 +1,79 @@
-"""Finding the answer that a reply marks as final."""
+"""Finding the part of a reply that it marks as its final answer. Nothing here knows the right one."""
 
 import re
+from typing import NamedTuple
+
+from tvc.sentences import split_sentences
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
+MAX_ANSWER_CHARACTERS = 1000
 
-# Where a final answer begins.
-ANSWER_MARKER = re.compile(
-    r"\\boxed|<answer>|final answer|\banswer\b[*_ ]*(?::|is\b)|答案[是为:：]|故选", re.IGNORECASE
+_IS = r"(?:is|are|(?:would|should|will|must) be)\b"
+_ANNOUNCEMENT = (
+    r"\b(?:(?:final )?answers?|(?:correct|closest|best|right|final) (?:option|choice)s?)(?: letter| choice| option)?"
+    rf"(?: to (?:the|this|your) (?:question|problem))?[*_ ]{{0,4}}(?:[:：]|{_IS})"
+    r"|\bfinal answer[*_ ]{0,4}(?=\n)|答案[是为:：]|故选|答[:：]"
 )
-_TAGGED = re.compile(r"<answer>((?:(?!<answer>).)*?)(?:</answer>|\Z)", re.DOTALL)
-_STATED = re.compile(r"(?:final answer(?: is)?|\banswer\b[*_ ]*(?::|is\b)|答案[是为:：])[\s*_:]*(.+)", re.IGNORECASE)
+# Where a final answer begins.
+ANSWER_MARKER = re.compile(rf"\\boxed|<answer>|final answer|{_ANNOUNCEMENT}", re.IGNORECASE)
+_ANNOUNCED = re.compile(_ANNOUNCEMENT, re.IGNORECASE)
+_OVERRULING = re.compile(r"final answer|(?:^|\n)[*#]* ?answer\**:", re.IGNORECASE)
+# "The answer is correct" speaks about an answer without giving one.
+_REMARK = re.compile(r"(?:indeed |therefore )?(?:correct|right|consistent|reasonable|based|supported|rounded)\b")
+_BRACES = re.compile(r"\\(?:boxed|fbox)\s{0,3}\{|\\.|[{}]")
+_END_TOKENS = re.compile(r"</s>|<\|(?:im_end|endoftext|eot_id|begin_of_box|end_of_box)\|>|<end_of_utterance>")
 
 
-def last_box(text: str) -> str | None:
-    """The content of the last `\\boxed{...}` whose braces close."""
-    opened: list[int | None] = []
-    found = None
-    for match in re.finditer(r"\\boxed\s*\{|\\.|[{}]", text):
-        if match[0] == "}":
-            if opened and (start := opened.pop()) is not None:
-                found = (start, match.start())
-        elif match[0].endswith("{") and match[0] != r"\{":
-            opened.append(match.end() if match[0] != "{" else None)
-    return text[found[0] : found[1]].strip() if found else None
+class Statement(NamedTuple):
+    text: str
+    marked: bool  # if not, `text` is the whole reply
+
+
+def final_statement(reply: str) -> Statement:
+    """Answer tags, else the last box, else the last "the answer is". Thinking that never ended gives nothing."""
+    text = _END_TOKENS.sub("", reply.replace("\r\n", "\n"))
+    thought, closed, after = text.rpartition(THINK_CLOSE)
+    tagged = "<answer>" in (after if after.strip() else thought)
+    if tagged:
+        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
+    elif closed and not after.strip():
+        statement = final_statement(thought.replace(THINK_CLOSE, "").replace(THINK_OPEN, ""))
+        return statement if statement.marked else Statement("", False)
+    else:
+        text = after.partition(THINK_OPEN)[0]
+
+    boxed, box_end = _last_box(text)
+    if boxed and not _OVERRULING.search(text, box_end):
+        return Statement(boxed, True)
+    if answer := _last_announced(text[box_end:]) or boxed:
+        return Statement(answer, True)
+    return Statement(text.strip(), tagged and len(split_sentences(text)) == 1)
 
 
 def extract_answer(reply: str) -> str:
-    reply = reply.rpartition(THINK_CLOSE)[2]
-    if tagged := _TAGGED.findall(reply):
-        reply = tagged[-1]
-    if boxed := last_box(reply):
-        return boxed
-    stated = _STATED.findall(reply)
-    return (stated[-1] if stated else reply).strip().removesuffix(".")
+    return final_statement(reply).text.removesuffix(".").removesuffix("。")
+
+
+def _last_box(text: str) -> tuple[str, int]:
+    """The content of the last box whose braces close, and where it ends."""
+    opened: list[int | None] = []
+    found = (0, 0)
+    for match in _BRACES.finditer(text) if "box" in text else ():
+        if match[0] == "}":
+            start = opened.pop() if opened else None
+            if start is not None and start > found[0] and text[start : match.start()][:40].strip(" ."):
+                found = (start, match.start())
+        elif match[0] == "{":
+            opened.append(None)
+        elif len(match[0]) > 2:
+            opened.append(match.end())
+    return text[found[0] : found[1]].strip(), found[1]
+
+
+def _last_announced(text: str) -> str:
+    for marker in reversed(list(_ANNOUNCED.finditer(text))):
+        following = text[marker.end() : marker.end() + MAX_ANSWER_CHARACTERS].lstrip(" \n\t:：*_")
+        sentences = split_sentences(following)
+        if sentences and not _REMARK.match(sentences[0]):
+            return sentences[0].replace("**", "").strip()
+    return ""

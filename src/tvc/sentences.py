@@ -5,12 +5,14 @@ import re
 _CLOSERS = r"[\"'”’)\]*_]*"
 _STOP = re.compile(rf"[.!?]{_CLOSERS}\Z")
 _NOT_A_STOP = re.compile(
-    r"(?:(?:^|\n)[\s*#>-]*(?:step )?\w{1,3}\."  # a list number
+    r"(?:(?:^|\n)[\s*#>-]*(?:step )?(?:\d{1,2}|[a-z]|[ivx]+)\."  # a list number
     r"|\b(?:e\.g|i\.e|vs|cf|fig|eq|approx|mr|mrs|ms|dr|u\.s|u\.k)\.)[*_]*\Z",
     re.IGNORECASE,
 )
 _STOP_WITHOUT_SPACE = re.compile(rf"(?:[。！？]{_CLOSERS}|[^\s:,;：，=+-][ \t]*\n\s*)\Z")
 _ANNOUNCEMENT = re.compile(r"[:：][*_]*\s*\Z")
+_POSSIBLE_END = re.compile(rf"[.!?]{_CLOSERS}(?=\s)|[。！？]{_CLOSERS}|\n+")
+_MAX_SENTENCE_CHARACTERS = 1000
 _BLOCK_EDGE = re.compile(r"```|\$\$|\\\\|\\[\[\]()]|\\(?:begin|end)\{")
 _BLOCK_CLOSER = {"```": "```", "$$": "$$", "\\[": "\\]", "\\(": "\\)", "\\begin{": "\\end{"}
 
@@ -33,3 +35,14 @@ def _inside_block(text: str) -> bool:
         elif edge == awaited:
             awaited = None
     return awaited is not None
+
+
+def split_sentences(text: str) -> list[str]:
+    sentences, start = [], 0
+    for candidate in _POSSIBLE_END.finditer(text):
+        end = candidate.end()
+        # An unclosed formula must not swallow the rest of a long text.
+        if end - start > _MAX_SENTENCE_CHARACTERS or ends_sentence(text[start:end], text[end : end + 1]):
+            sentences.append(text[start:end].strip())
+            start = end
+    return [sentence for sentence in [*sentences, text[start:].strip()] if sentence]

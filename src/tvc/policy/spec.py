@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
@@ -115,3 +115,16 @@ def parse_policy(spec: str | Policy) -> Policy:
         overrides[key] = _READERS[key](setting[2])
         rest = rest[setting.end() :]
     return replace(PRESETS[preset], **overrides)
+
+
+def parse_policies(specs: str | Policy | Sequence[str | Policy]) -> dict[str, Policy]:
+    """Policies to compare, each under the name that it was given."""
+    policies: dict[str, Policy] = {}
+    for spec in [specs] if isinstance(specs, str | Policy) else specs:
+        policy = parse_policy(spec)
+        if twin := next((name for name, other in policies.items() if str(other) == str(policy)), None):
+            raise InputError(f"The policies {twin!r} and {str(spec)!r} are the same; give each once.")
+        policies[str(spec)] = policy
+    if not policies:
+        raise InputError("There is no policy; give at least one.")
+    return policies

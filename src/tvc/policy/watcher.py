@@ -46,8 +46,10 @@ class Watcher:
         progress.since_look += 1
         progress.text += piece
         progress.piece = piece
-        if marker := ANSWER_MARKER.search(progress.text, max(0, len(progress.text) - len(piece) - 16)):
-            self._answer_at, self._answer_token = marker.end(), progress.token_index
+        newest = len(progress.text) - len(piece)
+        for marker in ANSWER_MARKER.finditer(progress.text, max(0, newest - 48)):
+            if marker.end() >= newest:
+                self._answer_at, self._answer_token = marker.end(), progress.token_index
         return self._poll()
 
     def at_end(self) -> Trigger | None:
