@@ -41,15 +41,15 @@ class Picture:
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Picture
 
 
-def load_picture(source: ImageSource) -> Picture:
+def load_picture(source: ImageSource, name: str = "in memory") -> Picture:
     """Read a path, a file's bytes or a Pillow image, or raise `InputError`."""
     if isinstance(source, Picture):
         return source
     content: bytes | Image.Image
     if isinstance(source, bytes | Image.Image):
-        name, content = "in memory", source
+        content = source
     elif isinstance(source, str | os.PathLike):
-        name, content = repr(os.fspath(source)[:300]), _read(source)
+        name, content = repr(os.fspath(source)[:300]), read_file(source)
     else:
         raise InputError(f"An image must be a path, bytes or a Pillow image, not {type(source).__name__}.")
     pixels = _decode(content, name)
@@ -58,17 +58,18 @@ def load_picture(source: ImageSource) -> Picture:
     return Picture(digest.hexdigest(), pixels.size, name, content if isinstance(content, bytes) else pixels)
 
 
-def _read(source: str | os.PathLike[str]) -> bytes:
+def read_file(source: str | os.PathLike[str]) -> bytes:
     name = os.fspath(source)[:300]
     if name.startswith(("http://", "https://")):
         raise InputError(f"Image {name!r} is a URL; download it and pass the file.")
     try:
         with Path(source).expanduser().open("rb") as file:
-            content = file.read(MAX_FILE_BYTES + 1)
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            content = b"" if size > MAX_FILE_BYTES else file.read(size or MAX_FILE_BYTES + 1)
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or first_line(error)
         raise InputError(f"Cannot read image {name!r}: {cause}; check the path.") from error
-    if len(content) > MAX_FILE_BYTES:
+    if max(size, len(content)) > MAX_FILE_BYTES:
         raise InputError(f"Image {name!r} is over the limit of {MAX_FILE_BYTES >> 20} MiB; scale it down.")
     return content
 

@@ -1,0 +1,138 @@
+"""Problems with their gold answers: all checked first, then read again one at a time."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from string import ascii_uppercase
+from typing import Any
+
+from tvc.datasets.benchmarks import CUSTOM, Benchmark, infer_benchmark
+from tvc.datasets.image_cells import IMAGE_COLUMNS, NUMBERED_IMAGE_COLUMNS, image_cells, read_image
+from tvc.datasets.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_identity, read_key
+from tvc.datasets.rows import Row
+from tvc.datasets.source import DataOptions, DataPath, Source
+from tvc.errors import InputError
+from tvc.grading.choices import choices_in, right_letters
+from tvc.grading.key import AnswerKey
+from tvc.images import load_picture
+from tvc.problem import Problem
+
+_IMAGE_HEADERS = (*IMAGE_COLUMNS, *NUMBERED_IMAGE_COLUMNS)
+_ROLES = {
+    "question": CUSTOM.question,
+    "answer": GOLD_COLUMNS,
+    "image": _IMAGE_HEADERS,
+    "images": _IMAGE_HEADERS,
+    "id": ID_COLUMNS,
+    "choices": CHOICE_COLUMNS,
+    "cluster": ("cluster",),
+}
+_FIGURE_LINK = re.compile(r"!\[[^\]\n]{0,200}\]\([^)\s]{0,2000}\)")
+
+
+@dataclass(frozen=True)
+class Item:
+    id: str
+    cluster: str
+    question: str  # with its choices, as the model is asked
+    instruction: str
+    key: AnswerKey
+    images: list[Any]
+    row: Row
+
+    def wording(self, prompt: str | None) -> str:
+        """The benchmark's instruction gives way to a prompt that brings its own."""
+        wanted = self.instruction and prompt in (None, "describe")
+        return f"{self.question}\n{self.instruction}" if wanted else self.question
+
+    def problem(self, prompt: str | None) -> Problem:
+        """Reads and decodes the images, so it may raise `InputError`."""
+        files = (read_image(cell, self.row.source) for cell in self.images)
+        return Problem(self.wording(prompt), [load_picture(content, name) for name, content in files])
+
+    def fingerprint(self, prompt: str | None) -> str:
+        """Changes with anything that the model would be shown."""
+        files = [hashlib.sha256(read_image(cell, self.row.source)[1]).hexdigest() for cell in self.images]
+        return hashlib.sha256(repr((self.wording(prompt), files)).encode()).hexdigest()[:32]
+
+
+class ProblemSet:
+    def __init__(self, data: DataPath, options: DataOptions, needs_gold: bool = True) -> None:
+        """Reads every row once, so that a bad one is named before any slow work."""
+        self.name = str(data)
+        self.limit, self._needs_gold = options.limit, needs_gold
+        self._source = Source(data, options, _ROLES, usual_file="problems")
+        first = next(iter(self._source), None)
+        if first is None:
+            raise InputError(f"{self.name} has no rows; add problems to it.")
+        self.benchmark: Benchmark = self._source.benchmark or infer_benchmark(first)
+        self.metric = options.metric or self.benchmark.metric
+
+        places: dict[str, str] = {}
+        cluster_sizes: Counter[str] = Counter()
+        has_image_column = False
+        for item in self._items():
+            if item.id in places:
+                raise item.row.error(f"the id {item.id!r} is also on {places[item.id]}; make ids unique.")
+            places[item.id] = item.row.place
+            cluster_sizes[item.cluster] += 1
+            has_image_column = has_image_column or not item.row.cells.keys().isdisjoint(_IMAGE_HEADERS)
+        if not places:
+            raise InputError(f"{self.name} has no row that {self.benchmark.name} uses; try --benchmark custom.")
+        if not has_image_column:
+            raise InputError(
+                f"{self.name} has no image column (it has {', '.join(first.cells)}); "
+                "name it with --columns image=HEADER, or say that there is none with --columns image=."
+            )
+        self._clusters: set[str] = set()
+        self._count = 0
+        for cluster, size in cluster_sizes.items():
+            if self._count < (options.limit or len(places)):
+                self._clusters.add(cluster)
+                self._count += size
+
+    def __len__(self) -> int:
+        return self._count
+
+    def __iter__(self) -> Iterator[Item]:
+        chosen = (item for item in self._items() if item.cluster in self._clusters)
+        return (item for _, item in zip(range(self._count), chosen, strict=False))
+
+    def _items(self) -> Iterator[Item]:
+        for number, row in enumerate(self._source, 1):
+            if not self.benchmark.skips(row):
+                yield self._item(row, number)
+
+    def _item(self, row: Row, number: int) -> Item:
+        benchmark = self.benchmark
+        key = read_key(row, benchmark, self.metric)
+        question, instruction = _ask(row, benchmark, key)
+        columns = f"its columns are {', '.join(row.cells)}"
+        if not question:
+            raise row.error(f"no question ({columns}); fill it in, or map a header with --columns question=HEADER.")
+        if self._needs_gold and not key.golds:
+            raise row.error(f"no answer ({columns}); fill it in, or map a header with --columns answer=HEADER.")
+        if key.golds and key.choices and not right_letters(key):
+            raise row.error(f"the answer {key.golds[0][:40]!r} is none of the choices; give its letter or its text.")
+        images = image_cells(row)
+        try:
+            Problem(question, images)
+        except InputError as error:
+            raise row.error(str(error)) from None
+        return Item(*read_identity(row, benchmark, number), question, instruction, key, images, row)
+
+
+def _ask(row: Row, benchmark: Benchmark, key: AnswerKey) -> tuple[str, str]:
+    """(question, instruction)."""
+    if benchmark.ready_prompt and (ready := row.text(benchmark.ready_prompt)):
+        return ready, ""
+    if not key.question:
+        return "", ""
+    question = "\n".join(filter(None, (row.text(*benchmark.preamble), key.question)))
+    question = _FIGURE_LINK.sub("", question).strip()
+    if not key.choices or len(choices_in(question)) == len(key.choices):
+        return question, benchmark.instruction
+    options = (f"({letter}) {choice}" for letter, choice in zip(ascii_uppercase, key.choices, strict=False) if choice)
+    return "\n".join([question, "Choices:", *options]), benchmark.choice_instruction
