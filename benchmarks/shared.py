@@ -61,3 +61,13 @@ def draw_chart(seed):
         draw.text((centre, 482 - 4 * count), str(count), "black", font, anchor="mm")
         draw.text((centre, 524), name, "black", font, anchor="mm")
     return image, f"How many {names[-1]} trees were planted?", str(counts[-1])
+
+
+def write_charts(folder, count, size=(800, 560)):
+    """A problems file with one question for each of `count` charts."""
+    with (folder / "problems.jsonl").open("w") as file:
+        for seed in range(count):
+            image, question, answer = draw_chart(seed)
+            image.resize(size).save(folder / f"{seed}.png", compress_level=1)
+            print(json.dumps({"question": question, "image": f"{seed}.png", "answer": answer}), file=file)
+    return folder / "problems.jsonl"

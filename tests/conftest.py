@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 import torch
@@ -74,12 +75,40 @@ def script(monkeypatch):
         scripts = [model.family.chat.encode(text) for text in texts]
         contexts = {}
 
+        def tokens_before(context):
+            """The stretches are the segments that follow the script from its start."""
+            count = 0
+            for segment in context:
+                if isinstance(segment, tuple) and segment == scripts[0][count : count + len(segment)]:
+                    count += len(segment)
+            return count
+
         def next_token(generation):
             order = contexts.setdefault(generation.request.context, len(contexts))
-            start = generation.request.sampling.first_index if len(scripts) == 1 else 0
+            start = tokens_before(generation.request.context) if len(scripts) == 1 else 0
             remaining = scripts[min(order, len(scripts) - 1)][start + len(generation.continuation.ids) :]
             return remaining[0] if remaining else min(model.family.stop_ids)
 
         monkeypatch.setattr(local, "sample", lambda _, generations, __: [next_token(each) for each in generations])
 
     return install
+
+
+@pytest.fixture
+def open_page():
+    """Opens a file in headless Chromium, and fails if the page asks for anything else."""
+    from playwright.sync_api import sync_playwright
+
+    browser_path = shutil.which("chromium") or shutil.which("chromium-browser") or shutil.which("google-chrome")
+    if not browser_path:
+        pytest.skip("Chromium is not on PATH")
+    with sync_playwright() as playwright:
+        page, requests = playwright.chromium.launch(executable_path=browser_path).new_page(), []
+        page.on("request", lambda request: requests.append(request.url))
+
+        def open_page(path):
+            page.goto(path.as_uri())
+            assert [url for url in requests if not url.startswith("data:")] == [path.as_uri()]
+            return page
+
+        yield open_page

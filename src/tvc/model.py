@@ -30,14 +30,14 @@ class Model:
 
     def __init__(self, options: ModelOptions, checkpoint: Checkpoint | None = None) -> None:
         """Reads all but the weights, so that a bad prompt is refused before they are loaded."""
-        self._options = options
+        self.options = options
         self.device = choose_device(options.device)
         self.family = open_family(checkpoint or find_checkpoint(options.model or default_model(self.device)))
         check_supported(self.family.text_config)
 
     @cached_property
     def engine(self) -> LocalEngine:
-        return start_engine(self.family, self.device, self._options)
+        return start_engine(self.family, self.device, self.options)
 
     @overload
     def ask(

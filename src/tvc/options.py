@@ -12,6 +12,7 @@ MAX_TEXT_CHARACTERS = 2_000_000
 PROMPT_NAMES = ("reason", "describe")
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
+_FULL_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +41,10 @@ class ModelOptions:
             raise unknown("device", self.device, ["auto", "cpu", "cuda", "cuda:N"])
         check_count("max_batch", self.max_batch, 1, 4096)
         check_count("cache_tokens", self.cache_tokens, 16)
+
+    @property
+    def dtype_name(self) -> str:
+        return _FULL_DTYPE_NAMES.get(self.dtype, self.dtype)
 
 
 @dataclass(frozen=True, kw_only=True)

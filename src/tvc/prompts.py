@@ -16,10 +16,10 @@ class Wording:
     answer_cue: str | None = None
 
 
-def word(question: str, prompt: str | None, has_image: bool) -> Wording:
-    if prompt == "describe" and has_image:
+def word(question: str, prompt: str | None) -> Wording:
+    if prompt == "describe":
         return Wording(_DESCRIBE, _ANSWER_CUE.replace("{question}", question))
-    if prompt in (None, "describe"):
+    if prompt is None:
         return Wording(question)
     # Not `str.format`: templates hold braces of their own, as in \boxed{}.
     return Wording((_REASON if prompt == "reason" else prompt).replace("{question}", question))

@@ -111,6 +111,8 @@ class Reasoner:
 
     def _request(self, trace: Trace, room: Room) -> Request:
         layout, options = self._layout, self._layout.options
+        if not options.temperature:  # without a seed, questions that open alike share one continuation
+            return Request(layout.context(trace), room.in_all, Sampling(repetition_penalty=options.repetition_penalty))
         # Each problem draws its own numbers, and new ones after a look, which a discarded draw helped to place.
         pictures = [picture.digest for picture in layout.pictures]
         identity = repr((options.seed, self._sample, layout.question, pictures, len(trace.looks)))

@@ -1,6 +1,7 @@
 """What a model reasoned: stretches of its own text, and what was put between them."""
 
 from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, Literal
 
 from tvc.answers import extract_answer
@@ -50,6 +51,7 @@ class Cue:
 
 
 Part = Stretch | Look | Cue
+_KINDS = {"stretch": Stretch, "look": Look, "cue": Cue}
 
 
 @dataclass(frozen=True)
@@ -98,12 +100,25 @@ class Trace:
         return extract_answer(self.reply)
 
     def to_dict(self) -> dict[str, Any]:
+        ends = accumulate(len(part.text) for part in self.parts)
+        placed = [(part, {**vars(part), "text_offset": end}) for part, end in zip(self.parts, ends, strict=True)]
         return {
             "text": self.text,
             "answer": self.answer,
             "finish_reason": self.finish_reason,
-            "looks": [vars(look).copy() for look in self.looks],
+            "looks": [fields for part, fields in placed if isinstance(part, Look)],
             "no_look_reason": self.no_look_reason,
-            "cues": [vars(part).copy() for part in self.parts if isinstance(part, Cue)],
+            "cues": [fields for part, fields in placed if isinstance(part, Cue)],
             "usage": {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens},
         }
+
+    def to_record(self) -> dict[str, Any]:
+        """The stored form, which loses nothing."""
+        return vars(self) | {"parts": [{"kind": type(part).__name__.lower(), **vars(part)} for part in self.parts]}
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Trace":
+        def part(kind: str, **fields: Any) -> Part:
+            return _KINDS[kind](**fields | ({"ids": tuple(fields["ids"])} if "ids" in fields else {}))
+
+        return replace(cls(**record), parts=tuple(part(**fields) for fields in record["parts"]))

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from tvc.cli.ask import ask
+from tvc.cli.evaluate import compare, evaluate, grade
 from tvc.cli.output import note
 from tvc.errors import InputError, first_line
 
@@ -21,6 +22,9 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 app.command(ask)
+app.command(evaluate, name="eval")
+app.command(grade)
+app.command(compare)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -32,10 +36,12 @@ def run(arguments: Sequence[str]) -> int:
     except InputError as error:
         return _fail(2, str(error))
     except KeyboardInterrupt:
-        return _fail(1, "Interrupted; run the same command to try again.")
+        return _fail(1, "Interrupted; run the same command again, and a job with --out resumes.")
     except BrokenPipeError:  # as in `tvc ask ... | head`; Python would complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
+    except OSError as error:
+        return _fail(1, f"{error}. Fix that and run the command again; finished work is kept.")
     except Exception as error:
         if os.environ.get("TVC_DEBUG"):
             raise

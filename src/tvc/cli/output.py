@@ -21,5 +21,19 @@ def note(text: str) -> None:
     print(printable(text), file=sys.stderr, flush=True)
 
 
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    """The first column may wrap; figures never do."""
+    from rich import box
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
+    figures = (Column(title, justify="right", no_wrap=True) for title in header[1:])
+    table = Table(Column(header[0], overflow="fold", min_width=12), *figures, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(printable(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 200).print(table)
+
+
 def print_json(result: dict[str, Any]) -> None:
     print(json.dumps(result), flush=True)

@@ -1,9 +1,12 @@
 """The options that commands have in common, and opening the model that they name."""
 
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
+from tvc.cli.output import note
+from tvc.datasets.source import DataOptions
+from tvc.grading.judge import JudgeOptions
 from tvc.options import ModelOptions, Options
 
 if TYPE_CHECKING:
@@ -11,9 +14,23 @@ if TYPE_CHECKING:
 
 ModelFlags = Annotated[ModelOptions, Parameter(name="*", group=Group("Model", sort_key=1))]
 DecodingFlags = Annotated[Options, Parameter(name="*", group=Group("Prompt and decoding", sort_key=2))]
+DataFlags = Annotated[DataOptions, Parameter(name="*", group=Group("Data", sort_key=0))]
+JudgeFlags = Annotated[JudgeOptions, Parameter(name="*", group=Group("Judge", sort_key=3))]
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print one JSON object and nothing else.")]
 DEFAULT_MODEL = ModelOptions()
 DEFAULT_DECODING = Options()
+DEFAULT_DATA = DataOptions()
+DEFAULT_JUDGE = JudgeOptions()
+
+
+def exit_status(summary: dict[str, Any]) -> int:
+    """Says why a job is incomplete, if it is."""
+    if failed := summary.get("failed"):
+        note(f"tvc: Incomplete: {len(failed)} of the problems could not run. The first: {failed[0]['error']}")
+    elif not summary["complete"]:
+        cause = f" ({summary['judge_failure']})" if summary.get("judge_failure") else ""
+        note(f"tvc: Incomplete: the judge failed{cause}; check it and run again to grade what is left.")
+    return 0 if summary["complete"] else 1
 
 
 def open_model(options: ModelOptions) -> "Model":

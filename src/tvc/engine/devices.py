@@ -8,8 +8,6 @@ from tvc.errors import InputError
 from tvc.models.family import Family
 from tvc.options import ModelOptions
 
-_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
-
 
 def choose_device(name: str) -> torch.device:
     if name == "auto":
@@ -29,7 +27,7 @@ def default_model(device: torch.device) -> str:
 
 
 def start_engine(family: Family, device: torch.device, options: ModelOptions) -> LocalEngine:
-    name = _DTYPE_NAMES.get(options.dtype, options.dtype)
+    name = options.dtype_name
     model = family.load_weights(name if name == "auto" else getattr(torch, name))
     return LocalEngine(family, model, _kernels(device, model.dtype), options.max_batch, options.cache_tokens)
 

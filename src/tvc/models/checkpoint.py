@@ -1,5 +1,6 @@
 """Finding a checkpoint and learning whether it can run, before torch is imported or weights are fetched."""
 
+import hashlib
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,8 @@ FAMILIES = {
     "qwen2_vl": "tvc.models.qwen2_vl:Qwen2VL",
 }
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+# Hashing all of a large model would take a minute, and training changes whole tensors.
+_SAMPLES, _SAMPLE_BYTES = 4096, 16 * 1024
 
 
 @dataclass(frozen=True)
@@ -24,6 +27,20 @@ class Checkpoint:
     folder: Path
     model_type: str
     revision: str | None  # the hub's commit; None for a local folder
+
+    def identity(self) -> str:
+        """Changes when the model does, but not when a local folder is moved."""
+        if self.revision:
+            return f"{self.name}@{self.revision}"
+        digest = hashlib.sha256()
+        for file in sorted(file for pattern in (*_SMALL_FILES, "*.safetensors") for file in self.folder.glob(pattern)):
+            size = file.stat().st_size
+            digest.update(f"{file.name} {size}".encode())
+            with file.open("rb") as content:
+                for offset in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
+                    content.seek(offset)
+                    digest.update(content.read(_SAMPLE_BYTES))
+        return f"local@{digest.hexdigest()[:16]}"
 
     def fetch_weights(self) -> None:
         index = self.folder / "model.safetensors.index.json"

@@ -21,7 +21,7 @@ class Layout:
         self.options = options
         self.question = problem.question
         self.pictures = problem.pictures()
-        self.wording = word(problem.question, options.prompt, bool(self.pictures))
+        self.wording = word(problem.question, options.prompt)
         opening = self._opening(len(self.pictures))
         self.opens_thinking = opening.rstrip().endswith(THINK_OPEN)
         self.prompt = self._splice(opening, self.views("image", pool=1))

@@ -1,0 +1,123 @@
+"""`tvc eval`, `tvc grade` and `tvc compare`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from tvc.cli.output import note, print_json, print_table, write
+from tvc.cli.shared import (
+    DEFAULT_DATA,
+    DEFAULT_DECODING,
+    DEFAULT_JUDGE,
+    DEFAULT_MODEL,
+    DataFlags,
+    DecodingFlags,
+    JsonFlag,
+    JudgeFlags,
+    ModelFlags,
+    exit_status,
+    open_model,
+)
+from tvc.policy import parse_policies
+
+
+def evaluate(
+    data: str,
+    /,
+    *,
+    out: Path,
+    policy: tuple[str, ...] = ("none", "auto"),
+    samples: int = 1,
+    as_json: JsonFlag = False,
+    reading: DataFlags = DEFAULT_DATA,
+    model: ModelFlags = DEFAULT_MODEL,
+    decoding: DecodingFlags = DEFAULT_DECODING,
+    judging: JudgeFlags = DEFAULT_JUDGE,
+) -> int:
+    """Find out whether looking back helps a model on a set of problems.
+
+    Args:
+        data: A file or folder of problems, or a benchmark's name.
+        out: The run's folder. Run the command again to resume or extend it.
+        policy: Give it once for each policy. The others are paired with the first.
+        samples: Replies for each problem and policy; its score is their mean.
+    """
+    from tvc.datasets.problems import ProblemSet
+
+    parse_policies(policy)
+    decoding.check_samples(samples)
+    problems = ProblemSet(data, reading)
+    loaded = open_model(model)
+
+    from tvc.evaluate.run import evaluate as run
+
+    summary = run(loaded, problems, out, policies=policy, samples=samples, judge=judging, **asdict(decoding))
+    _show(summary, as_json)
+    note(f"Report: {out / 'report.html'} ({summary['seconds']:,.0f} s of generation)")
+    return exit_status(summary)
+
+
+def grade(
+    responses: str,
+    /,
+    *,
+    out: Path | None = None,
+    as_json: JsonFlag = False,
+    reading: DataFlags = DEFAULT_DATA,
+    judging: JudgeFlags = DEFAULT_JUDGE,
+) -> int:
+    """Grade saved responses: a run folder, or a file with `id`, `gold` and `response`.
+
+    Args:
+        responses: The file or the run folder.
+        out: A JSONL file for each row's verdict.
+    """
+    from tvc.evaluate import saved
+
+    summary = saved.grade(responses, out, data=reading, judge=judging)
+    _show(summary, as_json)
+    return exit_status(summary)
+
+
+def compare(*runs: str, as_json: JsonFlag = False, reading: DataFlags = DEFAULT_DATA) -> int:
+    """Pair finished runs, or files of responses, with the first.
+
+    Args:
+        runs: Run folders and files of responses to the same problems.
+    """
+    from tvc.evaluate import saved
+
+    summary = saved.compare(runs, data=reading)
+    _show(summary, as_json)
+    return exit_status(summary)
+
+
+def _show(summary: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(summary)
+        return
+    rows = []
+    for each in summary["policies"]:
+        looked = f"{each['looked']:.0%}" if "looked" in each else ""
+        rows.append([each["policy"], str(each["n"]), looked, *_figures(each, each["tested"])])
+        if "average" in each:
+            rows.append(["  averaged over variants", "", "", *_figures(each["average"], each["tested"])])
+    if rows:
+        score = f"{summary['policies'][0]['metric'].replace('_', ' ')} score (95%)"
+        print_table(["policy", "n", "looked", score, "difference (95%)", "p"], rows)
+    for each in summary["policies"]:
+        counts = [
+            f"{each[name]} {name}" for name in ("truncated", "looping", "unanswered", "undecided") if each.get(name)
+        ]
+        if counts:
+            write(f"{each['policy']}: {', '.join(counts)}.\n")
+    write("".join(f"{finding}\n" for finding in summary["findings"]))
+
+
+def _figures(figures: dict[str, Any], tested: bool) -> list[str]:
+    if figures["score"] is None:
+        return ["incomplete", "", ""]
+    score, change = "{:.1f} ({:.1f} to {:.1f})".format(figures["score"], *figures["ci"]), figures["difference"]
+    if not change:
+        return [score, "" if tested else "not tested", ""]
+    return [score, "{:+.1f} ({:+.1f} to {:+.1f})".format(change["value"], *change["ci"]), f"{change['p_value']:.2g}"]

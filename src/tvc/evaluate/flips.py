@@ -1,0 +1,77 @@
+"""The evaluation report: scores, and the problems whose verdict a policy flipped."""
+
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from tvc.datasets.problems import ProblemSet
+from tvc.errors import InputError
+from tvc.evaluate.scoreboard import Arm
+from tvc.report.html import picture_uri, render
+from tvc.report.plots import intervals, svg_uri
+from tvc.runs import Journal, Record
+
+SHOWN_EACH_WAY = 12
+
+
+def write_report(folder: Path, summary: Record, arms: list[Arm], problems: ProblemSet, settings: Record) -> None:
+    baseline, *others = arms
+    sections: list[Record] = [
+        {"policy": arm.name, "direction": direction, "ids": ids[:SHOWN_EACH_WAY], "total": len(ids)}
+        for arm in others
+        for direction, ids in _flipped(arm, baseline).items()
+        if ids
+    ]
+    wanted = {identifier for section in sections for identifier in section["ids"]}
+    results: dict[tuple[str, str], list[Record]] = {}
+    for _, record in Journal(folder / "results.jsonl") if wanted else ():
+        if record["id"] in wanted:
+            results.setdefault((record["id"], record["policy"]), []).append(record)
+    shown: dict[str, Any] = {}
+    for item in problems if wanted else ():
+        if item.id in wanted:
+            shown[item.id] = {"question": item.question, "gold": " or ".join(item.key.golds), "images": []}
+            with suppress(InputError):  # a file that has gone since its problem ran
+                shown[item.id]["images"] = [picture_uri(picture) for picture in item.problem(None).pictures()]
+    for section in sections:
+        # Of several samples, show the pair that differs most in the section's direction.
+        worst, best = (min, max) if section["direction"] == "won" else (max, min)
+        section["cases"] = [
+            {
+                "id": identifier,
+                **shown[identifier],
+                "sides": [
+                    _side(pick(results[identifier, name], key=lambda record: record["score"]))
+                    for name, pick in ((baseline.name, worst), (section["policy"], best))
+                ],
+            }
+            for identifier in section["ids"]
+        ]
+    render("evaluation.html", folder, summary=summary, sections=sections, plots=_plots(summary), settings=settings)
+
+
+def _flipped(arm: Arm, baseline: Arm) -> dict[str, list[str]]:
+    changes = {name: outcome.score - baseline.outcomes[name].score for name, outcome in arm.outcomes.items()}
+    if arm.counts["ungraded"] or baseline.counts["ungraded"]:
+        return {}
+    return {
+        "won": [name for name, change in changes.items() if change > 0],
+        "lost": [name for name, change in changes.items() if change < 0],
+    }
+
+
+def _side(record: Record) -> Record:
+    """A result, with its text cut at each look."""
+    cuts = [0, *(look["text_offset"] for look in record["looks"]), len(record["response"])]
+    texts = [record["response"][start:stop] for start, stop in pairwise(cuts)]
+    return record | {"stretches": list(zip(texts, [*record["looks"], None], strict=True))}
+
+
+def _plots(summary: Record) -> list[str]:
+    scored = [each for each in summary["policies"] if each["score"] is not None]
+    scores = [(each["policy"], each["score"], each["ci"]) for each in scored]
+    changes = [(each["policy"], change["value"], change["ci"]) for each in scored if (change := each["difference"])]
+    figures = [intervals(scores, "Score (%), with 95% interval")] if scores else []
+    figures += [intervals(changes, "Paired difference from the first (points)", zero=True)] if changes else []
+    return [svg_uri(figure) for figure in figures]

@@ -1,0 +1,109 @@
+"""`eval`: several policies on the same problems, graded and paired."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+from tvc.collector import Collector, fixed_settings
+from tvc.datasets.problems import Item, ProblemSet
+from tvc.datasets.responses import Response
+from tvc.datasets.source import DataOptions, DataPath
+from tvc.evaluate.flips import write_report
+from tvc.evaluate.scoreboard import Arm, findings, summarise
+from tvc.evaluate.verdicts import verdict_record, with_verdicts
+from tvc.grading.judge import Judge, JudgeOptions
+from tvc.grading.key import Verdict
+from tvc.jobs import Job
+from tvc.model import Model
+from tvc.models.layout import Layout
+from tvc.options import Options
+from tvc.policy import Policy, parse_policies
+from tvc.reasoner import Reasoner
+from tvc.runs import Journal, Record, RunFolder, json_line, replacing
+from tvc.trace import Trace
+
+
+def evaluate(
+    model: Model,
+    problems: DataPath | ProblemSet,
+    out: DataPath,
+    *,
+    policies: Sequence[str | Policy] = ("none", "auto"),
+    samples: int = 1,
+    data: DataOptions | None = None,
+    judge: JudgeOptions | None = None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Run, or resume, an evaluation in the folder `out`. Returns what `tvc eval --json` prints."""
+    settings, chosen = Options.from_keywords(options), parse_policies(policies)
+    settings.check_samples(samples)
+    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, data or DataOptions())
+    plan = {f"{policy} #{sample}": (name, sample) for name, policy in chosen.items() for sample in range(samples)}
+
+    def reason(name: str, sample: int, layout: Layout) -> Job[Record]:
+        trace = yield from Reasoner(model.engine, layout, chosen[name], sample).run()
+        return {"trace": trace.to_record()}
+
+    def response(item: Item, record: Record) -> Response:
+        (name, sample), trace = plan[record["task"]], Trace.from_record(record["trace"])
+        facts = {"sample": sample, "resolved_policy": str(chosen[name]), **trace.to_dict()}
+        finished = trace.finish_reason == "stop" or bool(facts["cues"])
+        return Response(item.id, item.cluster, problems.benchmark, item.key, trace.reply, finished, name, facts=facts)
+
+    def responses() -> Iterator[Response]:
+        for item in problems:
+            if item.id not in collector.failures:
+                yield from (response(item, record) for task in plan if (record := collector.record(item, task)))
+
+    with RunFolder(out, "eval", fixed_settings(model, settings), "traces.jsonl") as folder:
+        collector = Collector(folder, problems, settings)
+        described = {"model": model.family.checkpoint.name, "data": problems.name, "benchmark": problems.benchmark.name}
+        folder.describe(
+            **described,
+            metric=problems.metric,
+            policies={name: str(policy) for name, policy in chosen.items()},
+            samples=samples,
+            limit=problems.limit,
+            judge_model=judge.judge_model if judge else None,
+        )
+        # Verdicts appear as they are reached. At the end the file is written again, in order and with the judge's.
+        results = Journal(folder.path / "results.jsonl")
+        collector.collect(
+            model,
+            {task: partial(reason, *which) for task, which in plan.items()},
+            lambda item, record: results.append(_result_record(*next(with_verdicts([response(item, record)], None)))),
+        )
+
+        referee = Judge(judge, folder.path / "judge.jsonl") if judge and judge.judge else None
+        arms = {name: Arm(name) for name in chosen}
+        with replacing(results.path) as file:
+            for graded, verdict in with_verdicts(responses(), referee):
+                arms[graded.policy].add(graded, verdict)
+                file.write(json_line(_result_record(graded, verdict)))
+        summaries = summarise(list(arms.values())) if len(collector.failures) < len(problems) else []
+        summary = {
+            **described,
+            "policies": summaries,
+            "findings": findings(summaries) if summaries else [],
+            "failed": [{"id": identifier, "error": error} for identifier, error in collector.failures.items()],
+            "judge_failure": referee.failure if referee else None,
+            "complete": not collector.failures and not any(each["ungraded"] for each in summaries),
+            "seconds": collector.seconds,
+        }
+        folder.write_json("summary.json", summary)
+        write_report(folder.path, summary, list(arms.values()), problems, asdict(settings))
+    return summary
+
+
+def _result_record(response: Response, verdict: Verdict) -> Record:
+    """Holds all that grading needs, so that a run can be graded again without its problems."""
+    key, facts = response.key, dict(response.facts or {})
+    return verdict_record(response, verdict) | {
+        "question": key.question,
+        "gold": key.golds[0] if len(key.golds) == 1 else key.golds,
+        **{name: getattr(key, name) for name in ("choices", "metric", "precision", "tolerance")},
+        "response": facts.pop("text"),
+        "final_reply": response.reply,
+        **{name: value for name, value in facts.items() if name != "answer"},
+    }

@@ -1,0 +1,96 @@
+"""`grade` and `compare`: scoring responses that already exist."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tvc.datasets.responses import Response, read_responses
+from tvc.datasets.source import DataOptions, DataPath
+from tvc.errors import InputError
+from tvc.evaluate.scoreboard import Arm, findings, summarise
+from tvc.evaluate.verdicts import verdict_record, with_verdicts
+from tvc.grading.judge import Judge, JudgeOptions
+from tvc.grading.values import tidy
+from tvc.runs import json_line, read_settings, replacing
+
+
+def grade(
+    responses: DataPath,
+    out: DataPath | None = None,
+    *,
+    data: DataOptions | None = None,
+    judge: JudgeOptions | None = None,
+) -> dict[str, Any]:
+    """Grade a file of responses, or a run folder again. The top-level figures are the first policy's."""
+    data, target = data or DataOptions(), _output_file(responses, out) if out else None
+    referee = None
+    if judge and judge.judge:
+        for _ in read_responses(responses, data):  # a bad row is named before any call is paid for
+            pass
+        referee = Judge(judge, target.with_name(f"{target.name}.judge") if target else None)
+    arms: dict[str, Arm] = {}
+    with replacing(target) if target else nullcontext() as file:
+        for response, verdict in with_verdicts(read_responses(responses, data), referee):
+            if response.policy not in arms:
+                arms[response.policy] = Arm(response.policy or Path(responses).name)
+            arms[response.policy].add(response, verdict)
+            if file:
+                file.write(json_line(verdict_record(response, verdict)))
+    result = _result(list(arms.values()), same_model=True)
+    return result["policies"][0] | result | {"judge_failure": referee.failure if referee else None}
+
+
+def compare(runs: Sequence[DataPath], *, data: DataOptions | None = None) -> dict[str, Any]:
+    """Pair every policy of every run folder, and every file of responses, with the first, on their shared ids."""
+    arms: dict[tuple[int, str], Arm] = {}
+    golds: dict[str, tuple[DataPath, int]] = {}
+    for index, run in enumerate(runs):
+        if Path(run).is_dir():
+            read_settings(Path(run))
+        for response, verdict in with_verdicts(_with_problem_ids(run, data or DataOptions()), None):
+            if response.key.golds:
+                signature = hash((response.key.metric, *map(tidy, response.key.golds)))
+                other, expected = golds.setdefault(response.id, (run, signature))
+                if signature != expected:
+                    raise InputError(
+                        f"Id {response.id!r} has another gold answer or metric in {run} than in {other}; "
+                        "compare runs of the same problems."
+                    )
+            name = ":".join(filter(None, (os.fspath(run), response.policy)))
+            arms.setdefault((index, response.policy), Arm(name)).add(response, verdict)
+    if len(arms) < 2:
+        raise InputError("There is nothing to compare; give two runs, or one with several policies.")
+    first, *others = arms.values()
+    for arm in others:
+        if first.outcomes.keys().isdisjoint(arm.outcomes):
+            raise InputError(f"{arm.name} shares no id with {first.name}; compare runs of the same problems.")
+    return _result([first, *others], same_model=len(runs) == 1)
+
+
+def _with_problem_ids(run: DataPath, data: DataOptions) -> Iterator[Response]:
+    """`benchmark/model/7` is problem 7, whichever model answered it."""
+    for response in read_responses(run, data, keep_verdicts=True):
+        if response.id.startswith(f"{response.benchmark.name}/") and response.id.count("/") >= 2:
+            identifier, cluster = (name.split("/", 2)[-1] for name in (response.id, response.cluster))
+            response = replace(response, id=identifier, cluster=cluster)
+        yield response
+
+
+def _result(arms: list[Arm], same_model: bool) -> dict[str, Any]:
+    if not arms:
+        raise InputError("No response is of the kind that the benchmark uses; try --benchmark custom.")
+    policies = summarise(arms, same_model)
+    complete = not any(policy["ungraded"] for policy in policies)
+    return {"policies": policies, "findings": findings(policies), "complete": complete}
+
+
+def _output_file(responses: DataPath, out: DataPath) -> Path:
+    target, source = Path(out).expanduser(), Path(responses).expanduser()
+    inputs = [source, source / "results.jsonl", source / "traces.jsonl", source / "settings.json"]
+    if target.is_dir() or (target.exists() and any(path.exists() and target.samefile(path) for path in inputs)):
+        raise InputError(f"--out {out} is a folder or would overwrite the responses; name a new file.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    return target
