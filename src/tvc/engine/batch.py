@@ -32,10 +32,17 @@ class Batch:
         return replace(self, **moved)
 
 
+def count_outputs(chunk: Chunk[Generation]) -> int:
+    """How many of the chunk's last tokens have an output that is wanted."""
+    sequence, start, stop = chunk
+    return max(0, stop - max(start, len(sequence.ids) - sequence.outputs))
+
+
 def build_batch(chunks: list[Chunk[Generation]], features: FeatureCache) -> Batch:
     ids, positions, slots = array("q"), array("q"), array("q")
     page_table = np.zeros((len(chunks), max(len(chunk.sequence.pages) for chunk in chunks)), np.int32)
-    output_rows, image_cells = [], []
+    output_rows: list[int] = []
+    image_cells = []
     for index, (sequence, start, stop) in enumerate(chunks):
         for view, token_indices in sequence.views:
             if start <= token_indices[-1] and token_indices[0] < stop:
@@ -47,8 +54,7 @@ def build_batch(chunks: list[Chunk[Generation]], features: FeatureCache) -> Batc
         positions += sequence.positions[3 * start : 3 * stop]
         slots.extend(pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(start, stop))
         page_table[index, : len(pages)] = pages
-        if stop == len(sequence.ids):
-            output_rows.append(len(ids) - 1)
+        output_rows += range(len(ids) - count_outputs(chunks[index]), len(ids))
     return Batch(
         token_ids=torch.frombuffer(ids, dtype=torch.int64),
         positions=torch.frombuffer(positions, dtype=torch.int64).view(-1, 3),

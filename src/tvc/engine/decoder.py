@@ -1,5 +1,6 @@
 """One Llama-shaped decoder for every family and device, over the checkpoint's own weights."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -7,6 +8,9 @@ import torch
 from tvc.engine.batch import Batch
 from tvc.engine.kernels import AttentionShape, Kernels, PagedCache, Projection
 from tvc.errors import InputError
+
+# Called with each layer's index and its fused QKV, after rotation.
+Watch = Callable[[int, torch.Tensor], None]
 
 
 class Layer(NamedTuple):
@@ -58,8 +62,8 @@ class Decoder:
             down=projection([mlp.down_proj]),
         )
 
-    def forward(self, batch: Batch, cache: PagedCache) -> torch.Tensor:
-        """[outputs, vocabulary] logits."""
+    def forward(self, batch: Batch, cache: PagedCache, watch: Watch | None = None) -> torch.Tensor:
+        """[outputs, D] final states."""
         native = self._kernels.activations
         embedded = self._embeddings[batch.token_ids].to(self._kernels.dtype)
         for rows, features in batch.image_cells:
@@ -68,10 +72,16 @@ class Decoder:
         angles = batch.positions[:, self._rope_axes] * self._frequencies
         attend = cache.attention(batch, angles.cos() * self._rope_scale, angles.sin() * self._rope_scale)
         for index, layer in enumerate(self._layers):
-            attended = attend(index, layer.qkv(hidden))
+            qkv = layer.qkv(hidden)
+            attended = attend(index, qkv)
+            if watch:
+                watch(index, torch.as_tensor(qkv))
             if layer is self._layers[-1] and batch.output_rows is not None:
                 # The other tokens were only needed for their keys and values.
                 hidden, attended = hidden[native(batch.output_rows)], attended[native(batch.output_rows)]
             hidden += layer.out(attended)
             hidden += layer.down(layer.gate_up(hidden))
-        return torch.as_tensor(self._head(hidden))
+        return torch.as_tensor(hidden)
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        return torch.as_tensor(self._head(self._kernels.activations(states)))

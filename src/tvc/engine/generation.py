@@ -38,6 +38,8 @@ class Generation(Sequence):
         for view, token_indices in self.views:
             keys[token_indices] = _cell_keys(f"{view.picture.digest} {family.plan(view)}", len(token_indices))
         super().__init__(keys.tolist())
+        if request.probe:
+            self.outputs = request.probe.tokens
 
     def append(self, token: int) -> None:
         self.continuation.ids.append(token)

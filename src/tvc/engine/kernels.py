@@ -1,6 +1,7 @@
 """The few operations in which devices differ."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -27,6 +28,9 @@ class PagedCache(Protocol):
     def attention(self, batch: Batch, cos: torch.Tensor, sin: torch.Tensor) -> Attention:
         """Prepare once what all layers of a pass share. `cos` and `sin` are [T, head_dim / 2]."""
 
+    def keys(self, layer: int, pages: torch.Tensor, length: int) -> torch.Tensor:
+        """A copy of one sequence's keys: [kv_heads, head_dim, length]."""
+
 
 class Kernels(Protocol):
     device: torch.device
@@ -34,6 +38,9 @@ class Kernels(Protocol):
     max_batch: int
     max_step_tokens: int
     fixed_shape_decode: bool  # whether decoding runs as captured graphs
+
+    def active(self) -> AbstractContextManager[object]:
+        """Directs the calling thread's work to this device."""
 
     def activations(self, tensor: torch.Tensor) -> Activations: ...
 

@@ -8,16 +8,17 @@ from typing import Any
 
 import torch
 
-from tvc.engine.batch import Batch, build_batch
+from tvc.engine.batch import Batch, build_batch, count_outputs
 from tvc.engine.cuda.graphs import GraphedDecode
 from tvc.engine.decoder import Decoder, attention_shape
 from tvc.engine.features import FeatureCache
 from tvc.engine.generation import Generation
 from tvc.engine.kernels import Kernels
+from tvc.engine.observer import Observer
 from tvc.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from tvc.engine.protocol import Continuation, Request
 from tvc.engine.sampler import sample
-from tvc.engine.scheduler import Scheduler
+from tvc.engine.scheduler import Chunk, Scheduler
 from tvc.errors import InputError
 from tvc.models.family import Family
 
@@ -44,8 +45,8 @@ class LocalEngine:
     ) -> None:
         self._family = family
         self._device = kernels.device
-        self._gpu_index = kernels.device.index if kernels.device.type == "cuda" else -1
-        shape = attention_shape(family.text_config)
+        self._on_device = kernels.active
+        self._shape = shape = attention_shape(family.text_config)
         self._decoder = Decoder(model, family.rope_axes(shape.head_dim // 2), kernels)
         vision = family.vision_modules(model)
         kernels.adopt(vision)
@@ -82,13 +83,17 @@ class LocalEngine:
                     self.scheduler.remove(self._open.pop(request))
 
     def step(self) -> None:
-        # Triton launches on the current GPU; an index of -1 changes nothing.
-        with self._lock, torch.inference_mode(), torch.cuda.device(self._gpu_index):
+        with self._lock, torch.inference_mode(), self._on_device():
             try:
                 self._step()
             except BaseException:
                 self.scheduler.restart()
                 raise
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        """[tokens, vocabulary] predictions from some of an observation's states."""
+        with self._lock, torch.inference_mode(), self._on_device():
+            return self._decoder.logits(states)
 
     def _start(self, request: Request) -> Generation:
         generation = Generation(request, self._family)
@@ -97,7 +102,7 @@ class LocalEngine:
             raise InputError(
                 f"The request needs {needed:,} tokens but the context holds {self.context_length:,}; ask for fewer."
             )
-        if request.max_tokens > 0:
+        if request.max_tokens > 0 or request.probe:
             self.scheduler.add(generation)
         else:
             generation.continuation.ended = "length"
@@ -109,11 +114,13 @@ class LocalEngine:
         if not chunks:
             return
         batch = build_batch(chunks, self.features)
-        if self._graphs and self._graphs.takes(batch):
+        ready = [each.sequence for each in chunks if count_outputs(each) and not each.sequence.request.probe]
+        if any(chunk.sequence.request.probe for chunk in chunks):
+            logits = self._observe(chunks, batch.to(self._device))
+        elif self._graphs and self._graphs.takes(batch):
             logits = self._graphs.run(batch)
         else:
             logits = self._forward(batch.to(self._device))
-        ready = [chunk.sequence for chunk in chunks if chunk.stop == len(chunk.sequence.ids)]
         for generation, token in zip(ready, sample(logits, ready, self._banned), strict=True):
             self._record(generation, token)
         self.work.steps += 1
@@ -121,7 +128,17 @@ class LocalEngine:
         self.work.sampled += len(ready)
 
     def _forward(self, batch: Batch) -> torch.Tensor:
-        return self._decoder.forward(batch, self._cache)
+        return self._decoder.logits(self._decoder.forward(batch, self._cache))
+
+    def _observe(self, chunks: list[Chunk[Generation]], batch: Batch) -> torch.Tensor:
+        """A pass with probes in it. Returns the logits of the other sequences."""
+        observer = Observer(chunks, batch, self._cache, self._shape)
+        others = observer.keep_states(self._decoder.forward(batch, self._cache, observer.watch))
+        for sequence, _, stop in chunks:
+            if sequence.request.probe and stop == len(sequence.ids):
+                sequence.continuation.ended = "length"
+                self.scheduler.remove(sequence)
+        return self._decoder.logits(others)
 
     def _record(self, generation: Generation, token: int) -> None:
         continuation = generation.continuation

@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+import torch
+
 from tvc.context import Context
 
 
@@ -20,10 +22,28 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Probe:
+    """Asks what the model does at the last `tokens` tokens of a context, in place of continuing it."""
+
+    tokens: int
+    windows: tuple[range, ...] = ()  # of those tokens; for each, the attention on every image cell is summed
+
+
+@dataclass(frozen=True)
 class Request:
     context: Context
     max_tokens: int
     sampling: Sampling = Sampling()
+    probe: Probe | None = None
+
+
+@dataclass
+class Observation:
+    """A probe's result. Attention is averaged over heads, and cells stand in the order of the context."""
+
+    states: torch.Tensor  # [tokens, D], from which `LocalEngine.logits` gives the predictions
+    image_shares: torch.Tensor  # [tokens, layers] attention on all image cells together
+    cell_attention: torch.Tensor  # [windows, cells], averaged over layers
 
 
 @dataclass(eq=False)
@@ -32,6 +52,7 @@ class Continuation:
 
     ids: list[int] = field(default_factory=list)
     ended: Literal["stop", "length"] | None = None
+    observation: Observation | None = None
 
 
 class Engine(Protocol):

@@ -15,6 +15,7 @@ class Sequence:
     def __init__(self, keys: Iterable[int]) -> None:
         self.keys = array("q", keys)  # a text token's id; for an image cell, a hash of what it shows
         self.cached = 0
+        self.outputs = 1  # tokens at the end whose output is wanted, so that the cache cannot stand in for them
         self.pages = array("i")
         self._hashes = [b""]
 
@@ -87,8 +88,7 @@ class Scheduler(Generic[S]):
         if not self.waiting or len(self.running) >= self._max_batch:
             return False
         sequence = self.waiting[0]
-        # The last token is always computed, for its logits.
-        for index in range((len(sequence.keys) - 1) // PAGE_TOKENS):
+        for index in range((len(sequence.keys) - sequence.outputs) // PAGE_TOKENS):
             page = self.pool.share(sequence.prefix_hash(index))
             if page is None:
                 break

@@ -3,7 +3,8 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import Any
 
@@ -99,6 +100,9 @@ class CpuCache:
 
         return attend_layer
 
+    def keys(self, layer: int, pages: torch.Tensor, length: int) -> torch.Tensor:
+        return torch.from_numpy(self._keys[layer]).transpose(1, 2)[:, :, pages].flatten(2)[..., :length]
+
     def _blocks(self, batch: Batch) -> np.ndarray:
         blocks, first_token = [], 0
         for sequence, (start, stop) in enumerate(batch.spans):
@@ -119,6 +123,16 @@ class CpuKernels:
 
     def __init__(self) -> None:
         self._threads = min(torch.get_num_threads(), numba.config.NUMBA_NUM_THREADS)
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        # Numba and torch share OpenMP's threads, which are started anew whenever their number changes.
+        before = numba.get_num_threads()
+        numba.set_num_threads(self._threads)
+        try:
+            yield
+        finally:
+            numba.set_num_threads(before)
 
     def activations(self, tensor: torch.Tensor) -> np.ndarray:
         return tensor.numpy()

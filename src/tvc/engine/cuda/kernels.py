@@ -77,6 +77,9 @@ class CudaCache:
 
         return attend_layer
 
+    def keys(self, layer: int, pages: torch.Tensor, length: int) -> torch.Tensor:
+        return self._keys[layer][self._slots(pages, length)].permute(1, 2, 0)
+
     @staticmethod
     def _slots(pages: torch.Tensor, length: int) -> torch.Tensor:
         tokens = torch.arange(length, device=pages.device)
@@ -114,6 +117,10 @@ class CudaKernels:
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+
+    def active(self) -> torch.cuda.device:
+        """Triton launches on the current GPU. Under its interpreter there is none, and -1 changes nothing."""
+        return torch.cuda.device(self.device.index if self.device.type == "cuda" else -1)
 
     def activations(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor

@@ -1,0 +1,111 @@
+"""Answering probes. Attention is recomputed from queries and cached keys, a few rows at a time.
+
+The fast kernels never form attention weights, and a whole matrix of them would grow with the square of the length.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from tvc.engine.batch import Batch, count_outputs
+from tvc.engine.generation import Generation
+from tvc.engine.kernels import AttentionShape, PagedCache
+from tvc.engine.pages import pages_for
+from tvc.engine.protocol import Observation
+from tvc.engine.scheduler import Chunk
+
+_WEIGHTS_AT_ONCE = 4 * 2**20
+
+
+class _Probed(NamedTuple):
+    """The observed tokens of one chunk."""
+
+    generation: Generation
+    rows: range  # in the batch
+    first_index: int  # in the sequence
+    first_observed: int  # among the probe's tokens
+    pages: torch.Tensor
+    cells: torch.Tensor  # indices in the sequence
+    shares: torch.Tensor  # [rows, layers]
+    cell_attention: torch.Tensor  # [windows, cells]
+
+
+class Observer:
+    """Follows one forward pass."""
+
+    def __init__(self, chunks: list[Chunk[Generation]], batch: Batch, cache: PagedCache, shape: AttentionShape) -> None:
+        self._chunks, self._cache, self._shape = chunks, cache, shape
+        self._probed: dict[Generation, _Probed] = {}
+        device, end_row = batch.page_table.device, 0
+        for pages, chunk in zip(batch.page_table, chunks, strict=True):
+            generation, start, stop = chunk
+            end_row += stop - start
+            if (probe := generation.request.probe) and (count := count_outputs(chunk)):
+                cells = np.concatenate([np.empty(0, np.int64), *(view.token_indices for view in generation.views)])
+                self._probed[generation] = _Probed(
+                    generation,
+                    rows=range(end_row - count, end_row),
+                    first_index=stop - count,
+                    first_observed=stop - count - (len(generation.ids) - probe.tokens),
+                    pages=pages[: pages_for(stop)],
+                    cells=torch.from_numpy(cells).to(device),
+                    shares=torch.zeros(count, shape.layers, device=device),
+                    cell_attention=torch.zeros(len(probe.windows), len(cells), device=device),
+                )
+
+    def watch(self, layer: int, qkv: torch.Tensor) -> None:
+        shape = self._shape
+        for probed in self._probed.values():
+            if not len(probed.cells):
+                continue
+            length = probed.first_index + len(probed.rows)
+            keys = self._cache.keys(layer, probed.pages, length).float()
+            queries = qkv[probed.rows.start : probed.rows.stop, : shape.heads * shape.head_dim].float()
+            step = max(1, _WEIGHTS_AT_ONCE // (shape.heads * length))
+            for start in range(0, len(queries), step):
+                on_cells = self._weights(queries[start : start + step], keys, probed.first_index + start, probed.cells)
+                probed.shares[start : start + step, layer] = on_cells.sum(1)
+                self._add_to_windows(probed, on_cells / shape.layers, probed.first_observed + start)
+
+    def _weights(
+        self, queries: torch.Tensor, keys: torch.Tensor, first_index: int, cells: torch.Tensor
+    ) -> torch.Tensor:
+        """[rows, cells], averaged over heads."""
+        shape, rows = self._shape, len(queries)
+        grouped = queries.view(rows, shape.heads, -1).transpose(0, 1).reshape(shape.kv_heads, -1, shape.head_dim)
+        scores = ((grouped * shape.head_dim**-0.5) @ keys[..., : first_index + rows]).view(shape.heads, rows, -1)
+        scores[..., first_index:] += scores.new_full((rows, rows), -torch.inf).triu(1)
+        return scores.softmax(-1).mean(0)[:, cells]
+
+    @staticmethod
+    def _add_to_windows(probed: _Probed, on_cells: torch.Tensor, first_observed: int) -> None:
+        assert probed.generation.request.probe
+        for total, window in zip(probed.cell_attention, probed.generation.request.probe.windows, strict=True):
+            start, stop = (max(0, edge - first_observed) for edge in (window.start, window.stop))
+            if start < min(stop, len(on_cells)):
+                total += on_cells[start:stop].sum(0)
+
+    def keep_states(self, states: torch.Tensor) -> torch.Tensor:
+        """Add the pass to each probe's observation. Returns the states that belong to no probe."""
+        others = [states[:0]]
+        for chunk, own in zip(self._chunks, states.split(list(map(count_outputs, self._chunks))), strict=True):
+            if probed := self._probed.get(chunk.sequence):
+                self._store(probed, own)
+            else:
+                others.append(own)
+        return torch.cat(others)
+
+    def _store(self, probed: _Probed, states: torch.Tensor) -> None:
+        continuation, tokens = probed.generation.continuation, probed.generation.outputs
+        if probed.first_observed == 0:  # also after a preemption, when the probe starts again
+            continuation.observation = Observation(
+                states.new_empty(tokens, states.shape[1]),
+                probed.shares.new_empty(tokens, self._shape.layers),
+                torch.zeros_like(probed.cell_attention),
+            )
+        observation = continuation.observation
+        assert observation
+        rows = slice(probed.first_observed, probed.first_observed + len(states))
+        observation.states[rows], observation.image_shares[rows] = states, probed.shares
+        observation.cell_attention += probed.cell_attention
