@@ -55,6 +55,12 @@ class Collector:
         offset = self._offsets.get(task, {}).get(self._fingerprints.get(item.id, ""))
         return None if offset is None else self._journal.read(offset)
 
+    def records(self, task: str) -> Iterator[tuple[Item, Record]]:
+        """Of the problems that ran, in the data's order."""
+        for item in self._problems:
+            if item.id not in self.failures and (record := self.record(item, task)):
+                yield item, record
+
     def collect(
         self, model: Model, tasks: dict[str, Task], on_record: Callable[[Item, Record], object] = lambda *_: None
     ) -> None:

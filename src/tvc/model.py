@@ -119,7 +119,7 @@ class Model:
         return drain()
 
     def lay_out(self, problem: Problem, options: Options) -> Layout:
-        layout = Layout(self.family, problem, options)
+        layout = Layout(self.family, problem.question, problem.pictures(), options)
         layout.check_fits(self.engine.context_length if "engine" in vars(self) else self.family.context_length)
         return layout
 

@@ -1,6 +1,6 @@
 """Reading a continuation token by token, until something ends the stretch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tvc.answers import THINK_CLOSE, THINK_OPEN
@@ -39,8 +39,9 @@ class Reader:
         self._cued = False
         self.start_turn()
 
-    def start_turn(self) -> None:
+    def start_turn(self, written: str = "") -> None:
         self._reasoning = self._describes or self._opens_thinking
+        self._follow_think_tags(written)
 
     def limit(self, room: Room) -> int:
         return room.in_reasoning if self._reasoning else room.in_all
@@ -53,8 +54,10 @@ class Reader:
         self._reasoning, self._cued = False, True
         self._ids = []
 
-    def read(self, continuation: Continuation, room: Room) -> Job[tuple[Stretch, Trigger | FinishReason]]:
-        """The tokens to keep, and the trigger or the reason that ended them."""
+    def read(
+        self, continuation: Continuation, room: Room, begun: Sequence[int] = ()
+    ) -> Job[tuple[Stretch, Trigger | FinishReason]]:
+        """The tokens to keep, and the trigger or the reason that ended them. `begun` stand before the new ones."""
         decode = self._chat.decoder()
         kept, text = 0, ""
         ending: Trigger | FinishReason | None = None
@@ -62,8 +65,8 @@ class Reader:
             ended = continuation.ended  # read first: another thread's step may add a last token
             if kept >= self.limit(room):
                 ending = "length"
-            elif kept < len(continuation.ids):
-                token = continuation.ids[kept]
+            elif kept < len(begun) + len(continuation.ids):
+                token = begun[kept] if kept < len(begun) else continuation.ids[kept - len(begun)]
                 piece = decode(token)
                 if ending := self._ending_before(text, piece):
                     break
@@ -74,7 +77,7 @@ class Reader:
                 ending = (None if self._cued else self._watcher.at_end()) or ended
             else:
                 yield
-        ids = continuation.ids[:kept]
+        ids = [*begun, *continuation.ids][:kept]
         unfinished_character = self._chat.decode(ids)[len(text) :]
         self._emit(unfinished_character)
         return Stretch(text + unfinished_character, tuple(ids)), ending
@@ -88,8 +91,12 @@ class Reader:
 
     def _ending_after(self, token: int, text: str, piece: str) -> Trigger | FinishReason | None:
         self._ids.append(token)
-        if ">" in piece and not self._describes and not self._cued:
-            opened, closed = text.rfind(THINK_OPEN), text.rfind(THINK_CLOSE)
-            self._reasoning = self._reasoning if opened == closed else opened > closed
+        if ">" in piece:
+            self._follow_think_tags(text)
         trigger = None if self._cued else self._watcher.after(piece)
         return "loop" if is_looping(self._ids, self._chat.decode) else trigger
+
+    def _follow_think_tags(self, text: str) -> None:
+        opened, closed = text.rfind(THINK_OPEN), text.rfind(THINK_CLOSE)
+        if opened != closed and not self._describes and not self._cued:
+            self._reasoning = opened > closed

@@ -12,7 +12,7 @@ from tvc.policy import Policy
 from tvc.policy.triggers import Bridge, Trigger
 from tvc.policy.watcher import Watcher
 from tvc.reader import Reader, Room
-from tvc.trace import Cue, FinishReason, Look, Trace
+from tvc.trace import Cue, FinishReason, Look, Part, Stretch, Trace
 
 Event = str | Look | Cue
 
@@ -46,16 +46,20 @@ class Reasoner:
         if not layout.pictures:
             self._watcher.give_up("there is no image to look at")
 
-    def run(self) -> Job[Trace]:
-        """Continue until a trigger fires, add a look to the trace, lay the trace out again, continue."""
-        trace = Trace(prompt_tokens=self._layout.prompt_tokens)
+    def run(self, earlier: tuple[Part, ...] = (), begun: tuple[int, ...] = ()) -> Job[Trace]:
+        """Continue until a trigger fires, add a look to the trace, lay the trace out again, continue.
+
+        To finish a response that was cut, give its whole parts and the tokens of the stretch that it had begun.
+        """
+        trace = Trace(earlier, self._layout.prompt_tokens)
+        self._reader.start_turn(trace.text)
         while True:
             room = self._room(trace)
-            with self._engine.generate(self._request(trace, room)) as continuation:
+            with self._engine.generate(self._request(trace, begun)) as continuation:
                 if self._watcher.needs_draft and not trace.parts:
                     yield from self._draft(continuation, room)
-                stretch, ending = yield from self._reader.read(continuation, room)
-            trace = trace.then(stretch)
+                stretch, ending = yield from self._reader.read(continuation, room, begun)
+            trace, begun = trace.then(stretch), ()
             if isinstance(ending, Trigger):
                 trace = self._look(trace, ending)
             elif cued := self._cue(trace, ending):
@@ -109,8 +113,10 @@ class Reasoner:
         cue_tokens = len(layout.cue_ids(self._reader.cue))
         return Room(min(in_budget, in_context), min(in_budget, in_context - cue_tokens) - reserve)
 
-    def _request(self, trace: Trace, room: Room) -> Request:
+    def _request(self, trace: Trace, begun: tuple[int, ...]) -> Request:
         layout, options = self._layout, self._layout.options
+        trace = trace.then(Stretch("", begun)) if begun else trace
+        room = self._room(trace)
         if not options.temperature:  # without a seed, questions that open alike share one continuation
             return Request(layout.context(trace), room.in_all, Sampling(repetition_penalty=options.repetition_penalty))
         # Each problem draws its own numbers, and new ones after a look, which a discarded draw helped to place.

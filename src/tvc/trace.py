@@ -95,6 +95,11 @@ class Trace:
         return current.strip() or standing
 
     @property
+    def finished(self) -> bool:
+        """Whether the reply came to an end of its own, or to a cued answer."""
+        return self.finish_reason == "stop" or any(isinstance(part, Cue) for part in self.parts)
+
+    @property
     def answer(self) -> str:
         """The answer that the reply marks as final or, where it marks none, the whole reply."""
         return extract_answer(self.reply)

@@ -1,20 +1,24 @@
 """`tvc ask`."""
 
-import os
 from collections.abc import Iterable
 from dataclasses import asdict
-from pathlib import PurePath
 from typing import Annotated
 
 from cyclopts import Parameter
 
 from tvc.cli.output import note, print_json, write
-from tvc.cli.shared import DEFAULT_DECODING, DEFAULT_MODEL, DecodingFlags, JsonFlag, ModelFlags, open_model
-from tvc.errors import InputError
+from tvc.cli.shared import (
+    DEFAULT_DECODING,
+    DEFAULT_MODEL,
+    DecodingFlags,
+    JsonFlag,
+    ModelFlags,
+    open_model,
+    split_question,
+)
 from tvc.policy import parse_policy
 from tvc.trace import Cue, Look, Part, Stretch, Trace
 
-_IMAGE_SUFFIXES = {".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"}
 _ENDINGS = {"stop": "finished", "length": "cut at the token limit", "loop": "stopped in an endless loop"}
 
 
@@ -36,11 +40,10 @@ def ask(
     from tvc.images import load_picture
     from tvc.problem import Problem
 
-    if not words or (PurePath(words[-1]).suffix.lower() in _IMAGE_SUFFIXES and _is_a_path(words[-1])):
-        raise InputError('The question is missing; it comes last, as in: tvc ask chart.png "What is shown?"')
+    images, question = split_question(words)
     chosen = parse_policy(policy)
     decoding.check_samples(samples)
-    problem = Problem(words[-1], words[:-1])
+    problem = Problem(question, images)
     pictures = [load_picture(image) for image in problem.images]
     loaded = open_model(model)
 
@@ -55,10 +58,6 @@ def ask(
     for number, trace in enumerate(traces, 1):
         write(f"[sample {number} of {samples}]\n")
         _show([*trace.parts, trace])
-
-
-def _is_a_path(word: str) -> bool:
-    return " " not in word or os.path.exists(word)  # noqa: PTH110 (Path.exists raises on a long question)
 
 
 def _show(events: Iterable[str | Part | Trace]) -> None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from tvc.cli.ask import ask
+from tvc.cli.diagnose import diagnose
 from tvc.cli.evaluate import compare, evaluate, grade
 from tvc.cli.output import note
 from tvc.errors import InputError, first_line
@@ -25,6 +26,7 @@ app.command(ask)
 app.command(evaluate, name="eval")
 app.command(grade)
 app.command(compare)
+app.command(diagnose)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -1,11 +1,13 @@
 """The options that commands have in common, and opening the model that they name."""
 
+import os
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import Group, Parameter
 
 from tvc.cli.output import note
 from tvc.datasets.source import DataOptions
+from tvc.errors import InputError
 from tvc.grading.judge import JudgeOptions
 from tvc.options import ModelOptions, Options
 
@@ -17,10 +19,19 @@ DecodingFlags = Annotated[Options, Parameter(name="*", group=Group("Prompt and d
 DataFlags = Annotated[DataOptions, Parameter(name="*", group=Group("Data", sort_key=0))]
 JudgeFlags = Annotated[JudgeOptions, Parameter(name="*", group=Group("Judge", sort_key=3))]
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print one JSON object and nothing else.")]
+_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 DEFAULT_MODEL = ModelOptions()
 DEFAULT_DECODING = Options()
 DEFAULT_DATA = DataOptions()
 DEFAULT_JUDGE = JudgeOptions()
+
+
+def split_question(words: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
+    """(images, question) from `IMAGE... QUESTION`."""
+    last = words[-1] if words else ".png"
+    if last.lower().endswith(_IMAGE_SUFFIXES) and (" " not in last or os.path.exists(last)):  # noqa: PTH110
+        raise InputError('The question is missing; it comes last, as in: chart.png "What is shown?"')
+    return words[:-1], last
 
 
 def exit_status(summary: dict[str, Any]) -> int:

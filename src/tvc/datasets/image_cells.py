@@ -23,7 +23,7 @@ def image_cells(row: Row) -> list[Any]:
     cells = next((cells for cells in columns if cells and _is_embedded(cells[0])), None) or next(
         filter(None, columns), []
     )
-    if not all(isinstance(cell, str | bytes | dict) for cell in cells):
+    if not all(isinstance(cell, str | bytes | dict | Path) for cell in cells):
         raise row.error(f"the image is {str(cells)[:40]}; give a path or base64.")
     return [part for cell in cells for part in ([cell] if _is_embedded(cell) else _paths(cell))]
 
@@ -46,7 +46,7 @@ def _is_embedded(cell: Any) -> bool:
     return isinstance(content, bytes) or (isinstance(content, str) and bool(_BASE64.fullmatch(content)))
 
 
-def _paths(cell: str | dict[str, Any]) -> list[str]:
+def _paths(cell: str | Path | dict[str, Any]) -> list[str]:
     text = str(cell.get("path") if isinstance(cell, dict) else cell).strip()
     return [path for path in _BETWEEN_PATHS.split(text) if path]
 

@@ -12,7 +12,7 @@ from tvc.datasets.benchmarks import CUSTOM, Benchmark, infer_benchmark
 from tvc.datasets.image_cells import IMAGE_COLUMNS, NUMBERED_IMAGE_COLUMNS, image_cells, read_image
 from tvc.datasets.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_identity, read_key
 from tvc.datasets.rows import Row
-from tvc.datasets.source import DataOptions, DataPath, Source
+from tvc.datasets.source import Data, DataOptions, Source
 from tvc.errors import InputError
 from tvc.grading.choices import choices_in, right_letters
 from tvc.grading.key import AnswerKey
@@ -59,11 +59,11 @@ class Item:
 
 
 class ProblemSet:
-    def __init__(self, data: DataPath, options: DataOptions, needs_gold: bool = True) -> None:
+    def __init__(self, data: Data, options: DataOptions, needs_gold: bool = True) -> None:
         """Reads every row once, so that a bad one is named before any slow work."""
-        self.name = str(data)
         self.limit, self._needs_gold = options.limit, needs_gold
         self._source = Source(data, options, _ROLES, usual_file="problems")
+        self.name = self._source.name
         first = next(iter(self._source), None)
         if first is None:
             raise InputError(f"{self.name} has no rows; add problems to it.")

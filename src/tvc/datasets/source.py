@@ -1,20 +1,21 @@
-"""Where rows come from: a file, a folder or the hub."""
+"""Where rows come from: a file, a folder, the hub or the caller's own list."""
 
 import codecs
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 from tvc.datasets.benchmarks import BENCHMARKS, Hub, benchmark_named
-from tvc.datasets.rows import Row, parse_columns
+from tvc.datasets.rows import Row, column_name, parse_columns
 from tvc.datasets.tables import SUFFIXES, arrow_rows, read_rows, table_suffix
 from tvc.errors import InputError, first_line, unknown
 from tvc.grading.key import Metric
 from tvc.options import check_count
 
 DataPath = str | os.PathLike[str]
+Data = DataPath | Sequence[Mapping[str, Any]]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,14 +52,18 @@ class DataOptions:
 class Source:
     """Rows that can be read again and again. `roles` gives, for each of our columns, the headers that mean it."""
 
-    def __init__(
-        self, data: DataPath, options: DataOptions, roles: Mapping[str, Collection[str]], usual_file: str
-    ) -> None:
+    def __init__(self, data: Data, options: DataOptions, roles: Mapping[str, Collection[str]], usual_file: str) -> None:
         self._roles = roles
         self._encoding = options.encoding
         self.columns = parse_columns(options.columns, roles)
         self.benchmark = benchmark_named(options.benchmark) if options.benchmark else None
         self.files: list[Path] = []
+        self._given: Sequence[Mapping[str, Any]] = ()
+        self._hub: Hub | None = None
+        if not isinstance(data, str | os.PathLike):
+            self.name, self._given = "the given rows", data
+            return
+        self.name = os.fspath(data)
         path, name = Path(data).expanduser(), os.fspath(data).lower()
         named = next((each for each in BENCHMARKS.values() if each.hub and _is_called(each.name, each.hub, name)), None)
         self._hub = named.hub if named and not path.exists() else None
@@ -75,6 +80,7 @@ class Source:
     def __iter__(self) -> Iterator[Row]:
         headers = {*self.columns.values(), *(header for aliases in self._roles.values() for header in aliases)}
         rows = (row for file in self.files for row in read_rows(file, headers, self._encoding))
+        rows = rows if self.files else (_given_row(cells, index) for index, cells in enumerate(self._given))
         unseen = set(self.columns.values()) - {""}
         for row in self._hub_rows(self._hub) if self._hub else rows:
             unseen -= row.cells.keys()
@@ -100,6 +106,11 @@ class Source:
                 ) from error
             # As Arrow, images stay the bytes that were published.
             yield from arrow_rows(Path(hub.repository, split), table.with_format("arrow").iter(batch_size=32))
+
+
+def _given_row(cells: Mapping[str, Any], index: int) -> Row:
+    """Its paths are relative to the working directory."""
+    return Row({column_name(name): value for name, value in cells.items()}, Path("rows"), f"index {index}")
 
 
 def _is_called(benchmark: str, hub: Hub, name: str) -> bool:

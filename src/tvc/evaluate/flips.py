@@ -8,7 +8,7 @@ from typing import Any
 from tvc.datasets.problems import ProblemSet
 from tvc.errors import InputError
 from tvc.evaluate.scoreboard import Arm
-from tvc.report.html import picture_uri, render
+from tvc.report.html import image_uri, render
 from tvc.report.plots import intervals, svg_uri
 from tvc.runs import Journal, Record
 
@@ -33,7 +33,7 @@ def write_report(folder: Path, summary: Record, arms: list[Arm], problems: Probl
         if item.id in wanted:
             shown[item.id] = {"question": item.question, "gold": " or ".join(item.key.golds), "images": []}
             with suppress(InputError):  # a file that has gone since its problem ran
-                shown[item.id]["images"] = [picture_uri(picture) for picture in item.problem(None).pictures()]
+                shown[item.id]["images"] = [image_uri(picture.pixels()) for picture in item.problem(None).pictures()]
     for section in sections:
         # Of several samples, show the pair that differs most in the section's direction.
         worst, best = (min, max) if section["direction"] == "won" else (max, min)

@@ -8,7 +8,7 @@ from typing import Any
 from tvc.collector import Collector, fixed_settings
 from tvc.datasets.problems import Item, ProblemSet
 from tvc.datasets.responses import Response
-from tvc.datasets.source import DataOptions, DataPath
+from tvc.datasets.source import Data, DataOptions, DataPath
 from tvc.evaluate.flips import write_report
 from tvc.evaluate.scoreboard import Arm, findings, summarise
 from tvc.evaluate.verdicts import verdict_record, with_verdicts
@@ -26,7 +26,7 @@ from tvc.trace import Trace
 
 def evaluate(
     model: Model,
-    problems: DataPath | ProblemSet,
+    problems: Data | ProblemSet,
     out: DataPath,
     *,
     policies: Sequence[str | Policy] = ("none", "auto"),
@@ -48,8 +48,9 @@ def evaluate(
     def response(item: Item, record: Record) -> Response:
         (name, sample), trace = plan[record["task"]], Trace.from_record(record["trace"])
         facts = {"sample": sample, "resolved_policy": str(chosen[name]), **trace.to_dict()}
-        finished = trace.finish_reason == "stop" or bool(facts["cues"])
-        return Response(item.id, item.cluster, problems.benchmark, item.key, trace.reply, finished, name, facts=facts)
+        return Response(
+            item.id, item.cluster, problems.benchmark, item.key, trace.reply, trace.finished, name, facts=facts
+        )
 
     def responses() -> Iterator[Response]:
         for item in problems:

@@ -34,7 +34,8 @@ _QUANTITY = re.compile(
     rf"(?!\d|(?:st|nd|rd|th)\b|-[a-z]){_UNIT}?"
 )
 _STATES = re.compile(
-    r"(?:=|\b(?:is|are|was|were|be|equals?|to|of|gives(?: us)?|get|leaves)|[:为是])(?: (?:approximately|about|around))? ?$"
+    r"(?:=|\b(?:is|are|was|were|be|equals?|to|of|gives(?: us)?|get|leaves)|[:为是])"
+    r"(?: (?:approximately|about|around))? ?$"
 )
 _STATES_LATER = re.compile(r"\b(?:is|are|was|were|equals?|gives|leaves|makes)\b")
 _NUMBER_WORD = re.compile(rf"\b(?:{'|'.join(NUMBER_WORDS)})\b(?!(?<=one) of\b|-)", re.IGNORECASE)

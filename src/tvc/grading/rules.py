@@ -54,7 +54,8 @@ def _grade_value(sentences: list[str], gold: str, key: AnswerKey) -> Verdict:
             return Verdict(answer, _anls(gold, answer))
         same = _folded(gold) == _folded(answer) if key.metric == "exact" else same_answer(gold, answer, key)
         return Verdict(answer, float(bool(same)), "undecided" if same is None else "rules")
-    return Verdict(None, 0, "undecided")
+    is_terse = len(sentences) == 1 and len(sentences[0].split()) <= 3
+    return Verdict(sentences[0].removesuffix(".") if is_terse else None, 0, "undecided")
 
 
 def _answer_in(sentence: str, gold: str, key: AnswerKey) -> str | None:

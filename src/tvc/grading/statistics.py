@@ -52,6 +52,16 @@ def estimate_difference(differences: Sequence[float], clusters: Sequence[Hashabl
     return Estimate(100 * mean, (100 * max(mean - reach, -1), 100 * min(mean + reach, 1)))
 
 
+def estimate_mean(shares: Sequence[float], clusters: Sequence[Hashable]) -> Estimate | None:
+    """Student's interval for a measured share. One cluster alone gives none."""
+    sums, mean, variance, _ = _cluster(shares, clusters)
+    if len(sums) < 2:
+        return None
+    unbiased = variance * len(sums) / (len(sums) - 1) if len(sums) == len(shares) else variance
+    reach = float(stats.t.ppf(0.975, len(sums) - 1) * np.sqrt(unbiased))
+    return Estimate(100 * mean, (100 * (mean - reach), 100 * (mean + reach)))
+
+
 def paired_p_value(differences: Sequence[float], clusters: Sequence[Hashable]) -> float:
     """Two-sided, by flipping the sign of each cluster. On independent verdicts this is McNemar's exact test."""
     sums = _cluster(differences, clusters).sums.round(9)

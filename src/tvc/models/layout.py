@@ -8,7 +8,6 @@ from tvc.errors import InputError
 from tvc.images import Picture
 from tvc.models.family import Family
 from tvc.options import Options
-from tvc.problem import Problem
 from tvc.prompts import word
 from tvc.trace import Cue, Look, Show, Stretch, Trace
 
@@ -16,22 +15,22 @@ from tvc.trace import Cue, Look, Show, Stretch, Trace
 class Layout:
     """The contexts of one problem. The chat template only ever sees the question; a thought stays token ids."""
 
-    def __init__(self, family: Family, problem: Problem, options: Options) -> None:
+    def __init__(self, family: Family, question: str, pictures: tuple[Picture, ...], options: Options) -> None:
         self.family = family
         self.options = options
-        self.question = problem.question
-        self.pictures = problem.pictures()
-        self.wording = word(problem.question, options.prompt)
-        opening = self._opening(len(self.pictures))
+        self.question = question
+        self.pictures = pictures
+        self.wording = word(question, options.prompt)
+        opening = family.chat.opening(options.system, self.wording.message, len(pictures))
         self.opens_thinking = opening.rstrip().endswith(THINK_OPEN)
         self.prompt = self._splice(opening, self.views("image", pool=1))
         self.prompt_tokens = family.count_tokens(self.prompt)
 
-    def context(self, trace: Trace, *, without_images: bool = False) -> Context:
+    def context(self, trace: Trace) -> Context:
         """The prompt and then the trace. A move deletes every copy of the images that stands before it."""
         moves = [index for index, part in enumerate(trace.parts) if isinstance(part, Look) and part.place == "move"]
-        first_shown = len(trace.parts) if without_images else max(moves, default=0)
-        context = list(self._bare_prompt if moves or without_images else self.prompt)
+        first_shown = max(moves, default=0)
+        context = list(self.without_images.prompt if moves else self.prompt)
         for index, part in enumerate(trace.parts):
             if isinstance(part, Stretch):
                 context.append(part.ids)
@@ -57,15 +56,13 @@ class Layout:
             raise InputError(f"The prompt needs {needed:,} tokens but the context holds {limit:,}; {remedy}.")
 
     @cached_property
-    def _bare_prompt(self) -> Context:
-        return self._splice(self._opening(0), [])
+    def without_images(self) -> "Layout":
+        """The same question, asked with no image. In its contexts a look keeps only its bridge."""
+        return Layout(self.family, self.question, (), self.options)
 
     @cached_property
     def _blanks(self) -> tuple[Picture, ...]:
         return tuple(picture.blank() for picture in self.pictures)
-
-    def _opening(self, images: int) -> str:
-        return self.family.chat.opening(self.options.system, self.wording.message, images)
 
     def _look(self, look: Look, views: list[View]) -> Context:
         chat = self.family.chat

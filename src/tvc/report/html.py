@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
+from PIL import Image
 
-from tvc.images import Picture
 from tvc.runs import replacing
 
 _THUMBNAIL_PIXELS = 640
@@ -25,8 +25,8 @@ def data_uri(kind: str, content: bytes) -> str:
     return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
-def picture_uri(picture: Picture) -> str:
-    image = picture.pixels().copy()
+def image_uri(image: Image.Image) -> str:
+    image = image.copy()
     image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
     image.save(buffer := io.BytesIO(), "JPEG", quality=80)
     return data_uri("image/jpeg", buffer.getvalue())

@@ -1,0 +1,96 @@
+"""`tvc diagnose`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from tvc.cli.output import note, print_json, print_table, write
+from tvc.cli.shared import (
+    DEFAULT_DATA,
+    DEFAULT_DECODING,
+    DEFAULT_MODEL,
+    DataFlags,
+    DecodingFlags,
+    JsonFlag,
+    ModelFlags,
+    exit_status,
+    open_model,
+    split_question,
+)
+from tvc.datasets.tables import SUFFIXES, table_suffix
+from tvc.diagnose.plan import Plan
+from tvc.errors import InputError
+from tvc.policy import parse_policies
+
+PlanFlags = Annotated[Plan, Parameter(name="*", group=Group("Diagnosis", sort_key=0), consume_multiple=True)]
+_DEFAULT_PLAN = Plan()
+
+
+def diagnose(
+    *words: Annotated[str, Parameter(name="DATA | IMAGE... QUESTION")],
+    out: Path,
+    answer: str | None = None,
+    policy: tuple[str, ...] = ("none",),
+    as_json: JsonFlag = False,
+    plan: PlanFlags = _DEFAULT_PLAN,
+    reading: DataFlags = DEFAULT_DATA,
+    model: ModelFlags = DEFAULT_MODEL,
+    decoding: DecodingFlags = DEFAULT_DECODING,
+) -> int:
+    """Measure how a model stops using its image as it writes.
+
+    Args:
+        words: A file or folder of problems, a benchmark's name, or images and one question.
+        out: The run's folder. Run the command again to resume or extend it.
+        answer: The gold answer to a single question.
+        policy: Also measure under these look-backs. May be given several times.
+    """
+    from tvc.datasets.problems import ProblemSet
+
+    parse_policies(policy)
+    problems = ProblemSet(_data(words, answer), reading, needs_gold=False)
+    loaded = open_model(model)
+
+    from tvc.diagnose.run import diagnose as run
+
+    summary = run(loaded, problems, out, policies=policy, plan=plan, **asdict(decoding))
+    if as_json:
+        print_json(summary)
+    else:
+        _show(summary)
+    note(f"Report: {out / 'report.html'} ({summary['seconds']:,.0f} s of generation)")
+    if not summary["failed"] and not summary["complete"]:
+        note(f"tvc: No problem had an image and a chain of {plan.cuts} tokens or more; try --prompt describe.")
+        return 1
+    return exit_status(summary)
+
+
+def _data(words: tuple[str, ...], answer: str | None) -> Any:
+    from tvc.images import load_picture
+
+    if len(words) == 1 and (table_suffix(Path(words[0])) in SUFFIXES or not Path(words[0]).is_file()):
+        if answer is not None:
+            raise InputError("--answer is for a single question; put a table's answers in its answer column.")
+        return words[0]
+    images, question = split_question(words)
+    if not images:
+        raise InputError(f"Cannot tell what {question!r} is; give a table of problems, or an image and a question.")
+    return [{"question": question, "images": [load_picture(image).content for image in images], "answer": answer}]
+
+
+def _show(summary: dict[str, Any]) -> None:
+    if summary["removal"]:
+        rows = [
+            [
+                f"{point['k']}/{len(summary['removal'])} of the chain",
+                f"{point['score']:.1f}",
+                "{:+.1f} ({:+.1f} to {:+.1f})".format(point["difference"]["value"], *point["difference"]["ci"]),
+            ]
+            for point in summary["removal"]
+        ]
+        print_table(
+            ["image removed after", "score", "difference (95%)"], [*rows, ["never", f"{summary['baseline']:.1f}"]]
+        )
+    write("".join(f"{finding}\n" for finding in summary["findings"]))

@@ -1,0 +1,1 @@
+"""Seeing a model forget its image: removal, attention, and dependence."""

@@ -1,0 +1,87 @@
+"""How much each token of a response relied on the image. Neither measure needs a gold answer.
+
+A token's figures are those of the position that predicted it, in the context in which it was written.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from tvc.context import Context, View
+from tvc.diagnose.heat import HEAT_SIDE, spread
+from tvc.engine.local import LocalEngine
+from tvc.engine.protocol import Observation, Probe, Request
+from tvc.jobs import Job, gather
+from tvc.models.layout import Layout
+from tvc.trace import Stretch, Trace
+
+_LOGITS_AT_ONCE = 2 * 2**20
+
+
+@dataclass
+class Reliance:
+    attention: np.ndarray  # [tokens, layers] share of attention on the image
+    image_share: np.ndarray  # [tokens] share of the context that is image: what even attention would give
+    dependence: np.ndarray  # [tokens] Hellinger distance between the predictions with and without the image
+    heat: np.ndarray  # [moments, pictures, side, side] where the attention fell
+
+
+def windows_at(moments: Sequence[int], tokens: int) -> list[range]:
+    """For each moment, in percent of the response, the tokens within five percent of it; at least one."""
+    starts = [min(tokens - 1, max(0, (moment - 5) * tokens // 100)) for moment in moments]
+    stops = [min(tokens, (moment + 5) * tokens // 100) for moment in moments]
+    return [range(start, max(start + 1, stop)) for start, stop in zip(starts, stops, strict=True)]
+
+
+def measure(engine: LocalEngine, layout: Layout, trace: Trace, moments: Sequence[int]) -> Job[Reliance]:
+    """Two prefills, with and without the images. Stretches share them, unless a move changed the context."""
+    windows, first = windows_at(moments, trace.completion_tokens), 0
+    attention, image_share, dependence = [], [], []
+    heat = np.zeros((len(moments), len(layout.pictures), HEAT_SIDE, HEAT_SIDE))
+    for index, part in enumerate(trace.parts):
+        if not isinstance(part, Stretch) or not part.ids:
+            continue
+        count = len(part.ids)
+        written = replace(trace, parts=(*trace.parts[:index], Stretch("", part.ids[:-1])))
+        context, bare = layout.context(written), layout.without_images.context(written)
+        own_windows = tuple(range(window.start - first, window.stop - first) for window in windows)
+        seeing, blind = yield from gather(
+            [_observe(engine, context, Probe(count, own_windows)), _observe(engine, bare, Probe(count))]
+        )
+        attention.append(seeing.image_shares.cpu().numpy())
+        lengths = layout.family.count_tokens(context) + np.arange(1 - count, 1)
+        image_share.append(seeing.cell_attention.shape[1] / lengths)
+        dependence.append(_hellinger(engine, seeing.states, blind.states, layout.family.text_config.vocab_size))
+        _add_heat(heat, seeing.cell_attention.cpu(), context, layout)
+        first += count
+    heat /= np.array([len(window) for window in windows]).reshape(-1, 1, 1, 1)
+    return Reliance(np.concatenate(attention), np.concatenate(image_share), np.concatenate(dependence), heat)
+
+
+def _observe(engine: LocalEngine, context: Context, probe: Probe) -> Job[Observation]:
+    with engine.generate(Request(context, 0, probe=probe)) as continuation:
+        while not continuation.ended:
+            yield
+    assert continuation.observation
+    return continuation.observation
+
+
+def _hellinger(engine: LocalEngine, first: torch.Tensor, second: torch.Tensor, vocabulary: int) -> np.ndarray:
+    """|sqrt(p) - sqrt(q)| / sqrt(2): 0 for equal predictions, 1 for disjoint ones."""
+    step, distances = max(1, _LOGITS_AT_ONCE // vocabulary), []
+    for pair in zip(first.split(step), second.split(step), strict=True):
+        p, q = (engine.logits(states).float().softmax(-1).sqrt_() for states in pair)
+        distances.append((p - q).norm(dim=-1) * 0.5**0.5)
+    return torch.cat(distances).cpu().numpy()
+
+
+def _add_heat(heat: np.ndarray, cell_attention: torch.Tensor, context: Context, layout: Layout) -> None:
+    """Every showing of a picture adds to its map. Showings come in whole sets, in the pictures' order."""
+    views = [segment for segment in context if isinstance(segment, View)]
+    grids = [layout.family.grid(view) for view in views]
+    for index, cells in enumerate(cell_attention.split([grid.cells for grid in grids], dim=1)):
+        picture = index % len(layout.pictures)
+        if views[index].picture == layout.pictures[picture]:  # not a blank control
+            heat[:, picture] += spread(cells, grids[index])
