@@ -70,11 +70,12 @@ def _observe(engine: LocalEngine, context: Context, probe: Probe) -> Job[Observa
 
 def _hellinger(engine: LocalEngine, first: torch.Tensor, second: torch.Tensor, vocabulary: int) -> np.ndarray:
     """|sqrt(p) - sqrt(q)| / sqrt(2): 0 for equal predictions, 1 for disjoint ones."""
-    step, distances = max(1, _LOGITS_AT_ONCE // vocabulary), []
-    for pair in zip(first.split(step), second.split(step), strict=True):
-        p, q = (engine.logits(states).float().softmax(-1).sqrt_() for states in pair)
-        distances.append((p - q).norm(dim=-1) * 0.5**0.5)
-    return torch.cat(distances).cpu().numpy()
+    step, distances = max(1, _LOGITS_AT_ONCE // vocabulary), np.empty(len(first))
+    for start in range(0, len(first), step):
+        rows = slice(start, start + step)
+        p, q = (engine.logits(states[rows]).float().softmax(-1).sqrt_() for states in (first, second))
+        distances[rows] = p.sub_(q).norm(dim=-1).cpu().numpy() * 0.5**0.5
+    return distances
 
 
 def _add_heat(heat: np.ndarray, cell_attention: torch.Tensor, context: Context, layout: Layout) -> None:

@@ -15,7 +15,7 @@ from tvc.engine.pages import pages_for
 from tvc.engine.protocol import Observation
 from tvc.engine.scheduler import Chunk
 
-_WEIGHTS_AT_ONCE = 4 * 2**20
+_WEIGHTS_AT_ONCE = 2**21
 
 
 class _Probed(NamedTuple):
@@ -38,6 +38,9 @@ class Observer:
         self._chunks, self._cache, self._shape = chunks, cache, shape
         self._probed: dict[Generation, _Probed] = {}
         device, end_row = batch.page_table.device, 0
+        self._scores = torch.empty(
+            max(_WEIGHTS_AT_ONCE, shape.heads * max(chunk.stop for chunk in chunks)), device=device
+        )
         for pages, chunk in zip(batch.page_table, chunks, strict=True):
             generation, start, stop = chunk
             end_row += stop - start
@@ -74,9 +77,13 @@ class Observer:
         """[rows, cells], averaged over heads."""
         shape, rows = self._shape, len(queries)
         grouped = queries.view(rows, shape.heads, -1).transpose(0, 1).reshape(shape.kv_heads, -1, shape.head_dim)
-        scores = ((grouped * shape.head_dim**-0.5) @ keys[..., : first_index + rows]).view(shape.heads, rows, -1)
+        length = first_index + rows
+        # In one buffer and in place: blocks of ever-growing sizes would fragment the heap by a gigabyte.
+        scores = self._scores[: shape.heads * rows * length].view(shape.kv_heads, -1, length)
+        scores = torch.bmm(grouped * shape.head_dim**-0.5, keys[..., :length], out=scores).view(shape.heads, rows, -1)
         scores[..., first_index:] += scores.new_full((rows, rows), -torch.inf).triu(1)
-        return scores.softmax(-1).mean(0)[:, cells]
+        weights = scores.sub_(scores.amax(-1, keepdim=True)).clamp_(min=-80).exp_()  # lower is slow, and nothing
+        return (weights[..., cells] / weights.sum(-1, keepdim=True)).mean(0)
 
     @staticmethod
     def _add_to_windows(probed: _Probed, on_cells: torch.Tensor, first_observed: int) -> None:
