@@ -159,3 +159,8 @@ def test_a_stream_is_the_trace_in_order(model, policy):
     assert trace == ask(model, policy, max_new_tokens=100)
     assert "".join(getattr(event, "text", event) for event in events) == trace.text
     assert [event for event in events if isinstance(event, Look)] == trace.looks != []
+
+
+def test_text_on_either_side_of_a_look_is_not_glued_together(qwen, script):
+    script(qwen, "It is 5. So", "5")
+    assert ask(qwen, "when=every:1,max_looks=1").reply == "It is 5.\n5"

@@ -3,23 +3,28 @@
 import re
 from typing import NamedTuple
 
-from tvc.sentences import split_sentences
+from tvc.sentences import is_name, split_sentences
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 MAX_ANSWER_CHARACTERS = 1000
 
 _IS = r"(?:is|are|(?:would|should|will|must) be)\b"
 _ANNOUNCEMENT = (
-    r"\b(?:(?:final )?answers?|(?:correct|closest|best|right|final) (?:option|choice)s?)(?: letter| choice| option)?"
-    rf"(?: to (?:the|this|your) (?:question|problem))?[*_ ]{{0,4}}(?:[:：]|{_IS})"
-    r"|\bfinal answer[*_ ]{0,4}(?=\n)|答案[是为:：]|故选|答[:：]"
+    r"(?<!other )(?<!wrong )(?<!incorrect )\b(?:(?:final )?answers?"
+    r"|(?:correct|closest|best|right|final) (?:option|choice)s?)(?: letter| choice| option)?"
+    rf"(?: to (?:the|this|your) (?:question|problem))?[*_ \"]{{0,4}}(?:[:：]|{_IS})"
+    r"|\bfinal answer[*_ ]{0,4}(?=\n)|答案[是为:：]|故选|答[:：]|(?:^|\n)#### (?=[-$\d.,]+\s*\Z)"
 )
 # Where a final answer begins.
 ANSWER_MARKER = re.compile(rf"\\boxed|<answer>|final answer|{_ANNOUNCEMENT}", re.IGNORECASE)
 _ANNOUNCED = re.compile(_ANNOUNCEMENT, re.IGNORECASE)
 _OVERRULING = re.compile(r"final answer|(?:^|\n)[*#]* ?answer\**:", re.IGNORECASE)
 # "The answer is correct" speaks about an answer without giving one.
-_REMARK = re.compile(r"(?:indeed |therefore )?(?:correct|right|consistent|reasonable|based|supported|rounded)\b")
+_REMARK = re.compile(
+    r"(?:indeed |therefore )?"
+    r"(?:(?:in)?correct|right|wrong|consistent|reasonable|helpful|clear|useful|as follows)\b(?! angle)"
+    r"|(?:[a-z]{3,}ed|shown|given|found|written) (?:from|by|above|below|on|in|to|using|with)\b"
+)
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s{0,3}\{|\\.|[{}]")
 _END_TOKENS = re.compile(r"</s>|<\|(?:im_end|endoftext|eot_id|begin_of_box|end_of_box)\|>|<end_of_utterance>")
 
@@ -73,7 +78,16 @@ def _last_box(text: str) -> tuple[str, int]:
 def _last_announced(text: str) -> str:
     for marker in reversed(list(_ANNOUNCED.finditer(text))):
         following = text[marker.end() : marker.end() + MAX_ANSWER_CHARACTERS].lstrip(" \n\t:：*_")
-        sentences = split_sentences(following)
-        if sentences and not _REMARK.match(sentences[0]):
-            return sentences[0].replace("**", "").strip()
+        if quoted := re.match(r'"([^"\n]+)"\s*[,}]', following):  # a field of JSON
+            return quoted[1]
+        line = (
+            following.partition("\n")[0].replace("**", "").strip().removesuffix("}" if marker[0][-2:] == '":' else "")
+        )
+        sentences = [line] if line and is_name(line) else split_sentences(following)
+        if not sentences or _REMARK.match(sentences[0]):
+            continue
+        on_a_new_line = "\n" in text[marker.end() : marker.end() + 4]
+        if on_a_new_line and len(sentences) > 1 and len(re.findall(r"\b[a-z]{2,}\b", sentences[0])) > 3:
+            continue  # a heading over the working
+        return line if marker[0][-2:] == '":' else sentences[0].replace("**", "").strip()
     return ""

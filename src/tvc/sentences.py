@@ -6,7 +6,7 @@ _CLOSERS = r"[\"'”’)\]*_]*"
 _STOP = re.compile(rf"[.!?]{_CLOSERS}\Z")
 _NOT_A_STOP = re.compile(
     r"(?:(?:^|\n)[\s*#>-]*(?:step )?(?:\d{1,2}|[a-z]|[ivx]+)\."  # a list number
-    r"|\b(?:e\.g|i\.e|vs|cf|fig|eq|approx|mr|mrs|ms|dr|u\.s|u\.k)\.)[*_]*\Z",
+    r"|\b(?:e\.g|i\.e|vs|cf|fig|eq|approx|st|mt|jr|mr|mrs|ms|dr|u\.s|u\.k)\.)[*_]*\Z",
     re.IGNORECASE,
 )
 _STOP_WITHOUT_SPACE = re.compile(rf"(?:[。！？]{_CLOSERS}|[^\s:,;：，=+-][ \t]*\n\s*)\Z")
@@ -24,10 +24,10 @@ def ends_sentence(text: str, following: str) -> bool:
         ended = not _ANNOUNCEMENT.search(text, reach)
     else:
         ended = following[:1].isspace() and bool(_STOP.search(text, reach)) and not _NOT_A_STOP.search(text, reach)
-    return ended and not _inside_block(text)
+    return ended and not inside_block(text)
 
 
-def _inside_block(text: str) -> bool:
+def inside_block(text: str) -> bool:
     awaited = None
     for edge in _BLOCK_EDGE.findall(text):
         if awaited is None:
@@ -46,3 +46,9 @@ def split_sentences(text: str) -> list[str]:
             sentences.append(text[start:end].strip())
             start = end
     return [sentence for sentence in [*sentences, text[start:].strip()] if sentence]
+
+
+def is_name(text: str) -> bool:
+    """A few capitalised words on one line, whose full stops end no sentence: "John F. Kennedy", "Acme Inc. Ltd"."""
+    words = text.split(" ")
+    return len(words) <= 8 and "\n" not in text and all(word[:1].isupper() or word in ("of", "&") for word in words)

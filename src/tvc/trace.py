@@ -92,6 +92,8 @@ class Trace:
                 standing = current = ""
             elif part.restarts_reply:
                 standing, current = current.strip() or standing, ""
+            else:  # the image stood between: "5." and "5" are not 5.5
+                current += "\n" if current.rstrip().endswith((".", "!", "?", "。")) else " "
         return current.strip() or standing
 
     @property

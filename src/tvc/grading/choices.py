@@ -11,7 +11,8 @@ from tvc.grading.values import is_prose, plain_words, read_value, tidy
 _BARE = re.compile(r"[(\[{ ]*([A-Za-z])[)\]}. ]*")
 _LEADING = re.compile(r"\(?([A-Z])(?:[).:：]|,(?! ?[A-Z]\b)| - |(?=\(\d)| (?=[(\d\\]|is\b|because\b))|\(([a-z])\)")
 _MENTIONED = re.compile(
-    r"(?<![a-zA-Z])\( ?([A-Z]) ?\)|(?:\b(?i:option|choice|letter|answer)|选项?) ?:? ?([A-Z])(?![a-zA-Z])"
+    r"(?<![a-zA-Z])\( ?([A-Z]) ?\)"
+    r"|(?:\b(?i:option|choice|letter|answer|choose|select|pick)|选项?) ?:? ?([A-Z])(?![a-zA-Z])"
     r"|(?:\b(?:is|be|to)|[:：]) ([A-Z])(?:[.):,]|$)|(?:\bor|\band|[,/]) ?\(?([A-Z])\)?(?=$|[,.])"
 )
 _NAMED = re.compile(r"\b[A-Za-z]{3,} ([A-Z])\b(?![-'=])")
@@ -66,7 +67,8 @@ def picked_letters(statement: str, key: AnswerKey) -> set[str]:
         and (leading[1] or leading[2]).upper() in letters + "ABCDEFGH"
         and not is_negated(text, 0, leading.end())
     ):
-        hedged = re.search(r"\bor \(?([A-Z])\b", text)
+        hedged = re.search(r"(?:\bor \(?|(?<![a-zA-Z])\((?=[A-H]\)))([A-Z])\b", text[1:])
+        hedged = None if hedged and is_negated(text, hedged.start() + 1, hedged.end() + 2) else hedged
         return {(leading[1] or leading[2]).upper(), *(hedged.groups() if hedged else ())}
     if mentioned:
         return mentioned

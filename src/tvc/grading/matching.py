@@ -9,10 +9,11 @@ from tvc.grading.key import AnswerKey
 from tvc.grading.values import SCALES, Value, is_prose, plain_words, read_value
 
 _MAX_EXPRESSION_CHARACTERS = 400
-_QUALIFIERS = frozenset(["not", "no", "non", "t", "or", "and", "nor", "than", "but", "vs", "except", "without"])
 _EXACT_IN_A_FLOAT = 1e9  # larger numbers that differ by one would pass for equal
 _YEAR = re.compile(r"(?:1[5-9]|20)\d\d")
 _ASKS_WHEN = re.compile(r"(?i)\b(?:(?:what|which)\b.{0,30}\byear|when)\b|^year$")
+# Ranges, dates, times and acronyms name things. As mathematics, 25-34 would equal 35-44, and USA would equal AUS.
+_NAME = re.compile(r"\d[\d.]* ?- ?\d[\d.]*|\d+([-/.])\d+\1\d+|\d{1,2}:[0-5]\d|[A-Za-z]{2,}")
 _YES_NO = {"yes": True, "true": True, "no": False, "false": False}
 
 
@@ -24,6 +25,10 @@ def same_answer(gold_text: str, reply_text: str, key: AnswerKey) -> bool | None:
         return _published_relaxed(gold, reply, key)
     if reply.number is not None and re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})", gold.body):  # a decimal comma
         gold = read_value(gold.whole.replace(",", "."))
+    if gold.words and reply.words and gold.words != reply.words:
+        return None if gold.number == reply.number else False  # "5% increase" and "5% decrease"
+    if _NAME.fullmatch(gold.body) and (_NAME.fullmatch(reply.body) or "-" in gold.body):
+        return _same_text(gold, reply, key)
     if gold.number is not None and reply.number is not None:
         return not _different_unknowns(gold, reply) and _same_quantity(gold, reply, key)
     if is_prose(gold.body) or is_prose(reply.body) or gold.whole.lower() in _YES_NO:
@@ -52,15 +57,7 @@ def _same_text(gold: Value, reply: Value, key: AnswerKey) -> bool | None:
         return _YES_NO[gold_words] == _YES_NO[reply_words]
     if gold_words == reply_words or (reply.label and gold_words == plain_words(reply.body)):
         return True
-    if key.metric == "chart":
-        return False
-    # "a small dog" names a dog. With more words, or with "not" or "or", it is left to a judge.
-    before, found, after = f" {reply_words} ".partition(f" {gold_words} ")
-    extra = f"{before} {after}".split()
-    named = (
-        found and gold.number is None and len(extra) <= 3 and _QUALIFIERS.isdisjoint(extra) and "," not in reply.whole
-    )
-    return True if named and not re.search(r"\d", before + after) else None
+    return False if key.metric == "chart" else None  # a judge may know a synonym
 
 
 def _same_quantity(gold: Value, reply: Value, key: AnswerKey) -> bool:

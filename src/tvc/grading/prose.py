@@ -9,13 +9,13 @@ from tvc.sentences import split_sentences
 _REACH_CHARACTERS = 1500
 _SMALL_TALK = re.compile(
     r"\W*(?:sure\b|certainly\b|of course\b|okay\b|i hope|hope (?:this|that)|(?:please )?let me know|feel free"
-    r"|(?:please )?note\b|if you (?:have|need|can|could)|is there anything|thank|i can help|i see the)|.*\?$|\W*$",
+    r"|(?:please )?note\b|if you (?:have|need|can|could)|is there anything|thanks?\b|i can help|i see the)|.*\?$|\W*$",
     re.IGNORECASE | re.DOTALL,
 )
 _CONCLUDES = re.compile(r"\W*(?:therefore|thus|hence|so|in (?:conclusion|summary|total))\b|所以|因此|故", re.IGNORECASE)
 _LIST_ROW = re.compile(r"\(?[A-H][).] |(?:\d+[).]|[-*•]) [^=]{0,40}$|[^|]*\|[^|]*$|\|.*\|$")
 _FILLERS = frozenset(["a", "an", "the", "is", "are", "was", "were", "do", "does", "did", "has", "have", "there", "of"])
-_YES_OR_NO = re.compile(r"(yes|no|true|false)(?:$|[,.!:;]| - )", re.IGNORECASE)
+_YES_OR_NO = re.compile(r"(yes|no|true|false)(?:$|[,.!:;]| - | (?:it|there|they|he|she)\b)", re.IGNORECASE)
 _UNSURE = re.compile(r"\b(?:if|whether|may|might|could|unclear|cannot|or)\b", re.IGNORECASE)
 _ANOTHER_QUESTION = re.compile(r"\nQuestion: ?\n?(.{0,300})")
 _PLANS = re.compile(r"\b(?:we (?:need|can|must|will|first)|let(?:'s| us| me)?|given|steps?|to (?:find|solve))\b", re.I)
@@ -24,7 +24,10 @@ _DECLINES = re.compile(
     r"(?:determin|answer|calculat|find|found|provide|tell|solv|see)|(?:not enough|insufficient) information)",
     re.IGNORECASE,
 )
-_NEGATION_BEFORE = re.compile(r"(?:\bnot|n't|\bn t|\bneither|\bnor|\bnever|\brather than|\binstead of)(?: \w+)? ?$")
+_NEGATION_BEFORE = re.compile(
+    r"(?:\bnot|n't|\bn t|\bneither|\bnor|\bnever|\brather than"
+    r"|\binstead of|\b(?:more|less|greater|fewer) than|\bat (?:least|most)|\bunlike)(?: \w+)? ?$"
+)
 _NEGATION_AFTER = re.compile(r"\W{0,3}(?:(?:is|are|does|can) ?(?:not|n't)\b|(?:is|are) (?:incorrect|wrong)\b)")
 _ATOM = rf"(?:{DECIMAL}|\\(?:frac|sqrt|pi)(?![a-z])|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})"
 _OPERATOR = r"(?:[-+*/^:]|\\times|\\cdot)"
@@ -38,7 +41,9 @@ _STATES = re.compile(
     r"(?: (?:approximately|about|around))? ?$"
 )
 _STATES_LATER = re.compile(r"\b(?:is|are|was|were|equals?|gives|leaves|makes)\b")
-_NUMBER_WORD = re.compile(rf"\b(?:{'|'.join(NUMBER_WORDS)})\b(?!(?<=one) of\b|-)", re.IGNORECASE)
+_NUMBER_WORD = re.compile(
+    rf"(?<!-)\b(?:{'|'.join(NUMBER_WORDS)})\b(?!(?<=one) of\b|-| (?:hundred|thousand|\w+illion|dozen))", re.IGNORECASE
+)
 
 
 def key_sentences(reply: str, question: str, finished: bool) -> list[str]:
@@ -57,6 +62,13 @@ def key_sentences(reply: str, question: str, finished: bool) -> list[str]:
         return len(asked & _content_words(sentence)) + 2 * ("**" in sentence) + (3 if sentence in concluding else 0)
 
     return sorted(dict.fromkeys([closing[0], *concluding, *opening]), key=likeness, reverse=True)
+
+
+def opening_label(reply: str) -> list[str]:
+    """The first line, where it is an option's label and the reply does not go through the options one by one."""
+    labelled = [line for line in reply.split("\n") if re.match(r"\W{0,3}[A-H](?:[).:]|\W*$)", line)]
+    concludes = any(_CONCLUDES.match(sentence) for sentence in _substance(reply[-_REACH_CHARACTERS:])[-2:])
+    return labelled if len(labelled) == 1 and reply.startswith(labelled[0]) and not concludes else []
 
 
 def without_invented_questions(reply: str, question: str) -> str:
@@ -109,7 +121,11 @@ def conclusion_value(sentence: str, question: str) -> str | None:
     """The one quantity that a sentence states, or None if it states none or leaves a choice of several."""
     bold = [span for span in re.findall(r"\*\*(.+?)\*\*", sentence) if re.search(r"\d", span)]
     text = tidy(bold[0] if len(bold) == 1 else sentence)
-    text = re.split(r",? (?:because|since|as shown|rounded to|to the nearest|\(rounded)\b", text)[0]
+    if re.search(r"= ?\S+ +(?:or|and) +\w ?=", text):
+        return None
+    text = re.split(
+        r", (?:with|while|compared)\b|,? (?:because|since|as shown|rounded to|to the nearest|\(rounded)\b", text
+    )[0]
     if not _QUANTITY.search(text):
         text = _NUMBER_WORD.sub(lambda word: NUMBER_WORDS[word[0].lower()], text)
     found = [match for match in _QUANTITY.finditer(text) if not is_negated(text, match.start(), match.end())]

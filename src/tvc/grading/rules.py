@@ -9,8 +9,16 @@ from tvc.answers import MAX_ANSWER_CHARACTERS, Statement, final_statement
 from tvc.grading.choices import choices_in, picked_letters, right_letters
 from tvc.grading.key import AnswerKey, Verdict
 from tvc.grading.matching import same_answer
-from tvc.grading.prose import conclusion_value, declines, key_sentences, without_invented_questions, yes_or_no
+from tvc.grading.prose import (
+    conclusion_value,
+    declines,
+    key_sentences,
+    opening_label,
+    without_invented_questions,
+    yes_or_no,
+)
 from tvc.grading.values import is_prose, read_value, tidy
+from tvc.sentences import is_name
 
 _OPTION_LABEL = re.compile(r"^(?:\([A-H]\)|[A-H][).:]) +(?=\S)")
 _COMPLEMENT = re.compile(r".*(?:\b(?:is|are|was|were)\b|[为是]):? ?(?:an? )?(.+)", re.DOTALL)
@@ -25,14 +33,21 @@ def grade(reply: str, key: AnswerKey, finished: bool = True) -> Verdict:
     if key.metric == "math" or key.choices:
         listed = replace(key, choices=key.choices or choices_in(key.question))
         if right := right_letters(listed):
+            sentences = sentences if statement.marked else opening_label(statement.text) + sentences
             return _grade_choice(sentences, listed, right, statement.marked)
+    if _folded(statement.text) in map(_folded, key.golds):
+        return Verdict(statement.text.removesuffix("."), 1.0)
     verdicts = [_grade_value(sentences, gold, key) for gold in key.golds]
     return max(verdicts, key=lambda verdict: (verdict.score, verdict.status == "undecided"))
 
 
 def _sentences(statement: Statement, key: AnswerKey, finished: bool) -> list[str]:
     is_short = len(statement.text) <= 40 and "\n" not in statement.text and not is_prose(tidy(statement.text))
-    return [statement.text] if is_short else key_sentences(statement.text, key.question, finished)
+    return (
+        [statement.text]
+        if is_short or is_name(statement.text)
+        else key_sentences(statement.text, key.question, finished)
+    )
 
 
 def _grade_choice(sentences: list[str], key: AnswerKey, right: set[str], marked: bool) -> Verdict:

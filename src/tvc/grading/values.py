@@ -64,6 +64,7 @@ class Value:
     label: str  # what stands before "=", as in "Area = 5 cm^2"
     body: str
     unit: str  # a known unit, or empty
+    words: str  # whatever else follows the number: "increase" in "5% increase"
     number: Fraction | None  # where the body is a plain number
     decimals: int | None  # where it is written in decimal notation
 
@@ -82,34 +83,34 @@ def tidy(text: str) -> str:
 @lru_cache(maxsize=4096)
 def read_value(text: str) -> Value:
     whole = tidy(text)
-    whole = whole[1:-1].strip() if re.fullmatch(r"\{[^{}]*\}|\([^(),]*\)", whole) else whole
+    whole = whole[1:-1].strip() if re.fullmatch(r"\{[^{}]*\}|\([^(),]*\)|\*[^*]+\*|_[^_]+_", whole) else whole
     label, body = "", whole
     sides = whole.split("=")
     is_product = re.fullmatch(r"[xyz] ?[xyz] ?", sides[0])
     if (
         len(sides) > 1
         and not is_product
-        and "," not in "".join(sides[1:-1])
+        and not re.search(r",|\b(?:or|and)\b", "".join(sides[1:-1]))
         and (_LABEL.fullmatch(sides[0]) or len(sides) > 2)
     ):
         label, body = sides[0].strip(), sides[-1].strip()
-    body, unit = _split_unit(NUMBER_WORDS.get(body.lower(), body))
-    return Value(whole, label, body, unit, *_read_number(body))
+    body, unit, words = _split_unit(NUMBER_WORDS.get(body.lower(), body))
+    return Value(whole, label, body, unit, words, *_read_number(body))
 
 
-def _split_unit(text: str) -> tuple[str, str]:
+def _split_unit(text: str) -> tuple[str, str, str]:
     price = re.fullmatch(r"(-?)([$€£]) ?(.+)", text)
     text, currency = (price[1] + price[3], _UNITS[price[2]]) if price else (text, "")
     match = _TRAILING_UNIT.fullmatch(text)
     if not match:
-        return text, currency
+        return text, currency, ""
     value, space, words, power = match.groups()
     if power_word := _POWER_WORD.search(words):
         words, power = _POWER_WORD.sub("", words), "2" if any(power_word.groups()) else "3"
     words = words.replace(" / ", "/").replace("° ", "°").strip(" .")
     first = words.partition(" ")[0]
     if first.lower() in ("or", "to", "and", "pi", "sin", "cos", "tan", "ln", "log", "x", "y"):
-        return text, currency
+        return text, currency, ""
     unit = _UNITS.get(first) or _UNITS.get(first.lower()) or ("°" if first.startswith("°") else "")
     if (
         len(first) == 1
@@ -117,10 +118,11 @@ def _split_unit(text: str) -> tuple[str, str]:
         and first.isalpha()
         and not (unit and (space or "." in value or first == "m"))
     ):
-        return text, currency  # "2a" is a product
+        return text, currency, ""  # "2a" is a product
     if not unit and not space and first.isascii():
-        return text, currency
-    return value.strip(), (f"{unit}^{power}" if unit and power else unit) or currency
+        return text, currency, ""
+    rest = words.removeprefix("°" if unit == "°" and first[0] == "°" else first if unit else "")
+    return value.strip(), (f"{unit}^{power}" if unit and power else unit) or currency, rest.strip().lower().rstrip("s")
 
 
 def _read_number(text: str) -> tuple[Fraction | None, int | None]:
@@ -138,7 +140,8 @@ def _read_number(text: str) -> tuple[Fraction | None, int | None]:
 def plain_words(text: str) -> str:
     """For comparing text: no case, articles or punctuation between words."""
     words = re.findall(r"-?\d+(?:[.:]\d+)*[+]?|[^\W\d_]+[+#]*|[<>%]", tidy(text).casefold())
-    return " ".join([word for word in words if word not in ("the", "an")] or words)
+    kept = [word for index, word in enumerate(words) if word not in ("the", "an") and (index or word != "a")]
+    return " ".join(kept or words)
 
 
 def is_prose(text: str) -> bool:
