@@ -16,8 +16,8 @@ from shared import print_table
 
 from tvc.datasets.responses import read_responses
 from tvc.datasets.source import DataOptions
-from tvc.evaluate.verdicts import with_verdicts
 from tvc.grading import symbolic
+from tvc.verdicts import with_verdicts
 
 
 def compare(responses: Path, *, disagreements: Path | None = None, peer: bool = True):

@@ -9,6 +9,7 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
 from oracle import Oracle
+from servers import chat_server
 from tiny_models import SAVERS
 
 import tvc
@@ -112,3 +113,9 @@ def open_page():
             return page
 
         yield open_page
+
+
+@pytest.fixture
+def server():
+    with chat_server() as running:
+        yield running

@@ -135,6 +135,12 @@ def test_several_images_in_one_cell(read, cell):
     assert (len(item.problem(None).images), item.key.golds) == (2, ("[0, 1]",))
 
 
+def test_numbered_images_labelled_choices_and_listed_answers(read):
+    row = {"question": "Q", "image": "img/a b.png", "image_2": "img/a b.png", "answer": '["cat", "dog"]'}
+    (item,) = read("a.csv", delimited([row | {"choices": "A. cat|B. dog|C. eel"}]))
+    assert (len(item.images), item.key.golds, item.key.choices) == (2, ("cat", "dog"), ("cat", "dog", "eel"))
+
+
 GOOD = '{"question": "Q", "image": "a.png", "answer": 1}\n'
 
 
@@ -150,6 +156,9 @@ GOOD = '{"question": "Q", "image": "a.png", "answer": 1}\n'
         ("a.jsonl", GOOD.replace("{", '{"choices": ["x", "y"], '), "line 1: the answer '1' is none of the choices"),
         ("a.jsonl", GOOD + '{"a":' * 100_000, "line 2: JSON nested too deeply"),
         ("a.jsonl", "", "no rows"),
+        ("a.jsonl", GOOD + GOOD.replace("image", "img"), "line 2: no image column, but 'img' names an image"),
+        ("a.csv", "question,image,answer,label\nQ,a.png,,hard\n", "line 2: no answer"),
+        ("a.csv", "question,image,answer,choices\nQ,a.png,A,|x|;2|x|\n", "cannot split the choices"),
         ("a.csv", 'question,image,answer\n"Two\nlines",a.png,1\nOne, two,a.png,1\n', "line 4: more cells"),
         ("a.csv", 'question,image,answer\n"Open,a.png,1\nQ,a.png,1\n', "line 2: unexpected end of data"),
         ("a.csv", "question;image;answer\nQ;a.png;1,234\n", "line 2: the answer 1,234 may have a decimal"),

@@ -3,9 +3,7 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from oracle import noise_image
@@ -213,6 +211,9 @@ def test_grade_needs_three_columns_and_ignores_other_verdicts(tmp_path, capsys):
     ]
     assert run(["grade", str(path), "--out", str(path)]) == 2
     assert lines(path) == rows
+    path.write_text(jsonl([*rows, rows[0] | {"gold": "D"}]))
+    assert run(["grade", str(path)]) == 2
+    assert "different problems under the id '0'" in capsys.readouterr().err
 
 
 def test_dynamath_scores_the_worst_case_over_variants_from_given_verdicts(tmp_path):
@@ -222,33 +223,11 @@ def test_dynamath_scores_the_worst_case_over_variants_from_given_verdicts(tmp_pa
     assert (summary["score"], summary["average"]["score"]) == (25, 85)
 
 
-class JudgeServer(BaseHTTPRequestHandler):
-    def do_POST(self):
-        case = json.loads(json.loads(self.rfile.read(int(self.headers["Content-Length"])))["messages"][1]["content"])
-        self.server.calls.append((case["response"], self.headers["Authorization"]))
-        status, word = self.server.answer(case["response"])
-        body = json.dumps({"choices": [{"message": {"role": "assistant", "content": word}}]}).encode()
-        self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-    def log_message(self, *_):
-        pass
+def judged(request):
+    return json.loads(request["messages"][1]["content"])["response"]
 
 
-@pytest.fixture
-def judge():
-    server = ThreadingHTTPServer(("127.0.0.1", 0), JudgeServer)
-    server.calls, server.url = [], f"http://127.0.0.1:{server.server_port}/v1"
-    threading.Thread(target=server.serve_forever, daemon=True).start()
-    yield server
-    server.shutdown()
-    server.server_close()
-
-
-def test_a_judge_gets_only_open_cases_and_its_failure_gives_no_score(judge, tmp_path, capsys, monkeypatch):
+def test_a_judge_gets_only_open_cases_and_its_failure_gives_no_score(server, tmp_path, capsys, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "another-providers-key")
     monkeypatch.setenv("TVC_JUDGE_API_KEY", "secret")
     rows = [
@@ -256,30 +235,32 @@ def test_a_judge_gets_only_open_cases_and_its_failure_gives_no_score(judge, tmp_
     ]
     (path := tmp_path / "responses.jsonl").write_text(jsonl(rows))
     command = ["grade", str(path), "--out", str(tmp_path / "out.jsonl"), "--json", "--concurrency", "1"]
-    command += ["--judge", judge.url, "--judge-model", "any"]
+    command += ["--judge", server.url, "--judge-model", "any"]
 
-    judge.answer = lambda reply: {"puppy": (200, "CORRECT"), "kitten": (200, "Correct or not, who knows")}.get(
-        reply, (404, "")
-    )
+    verdicts = {"puppy": {"content": "CORRECT"}, "kitten": {"content": "Correct or not, who knows"}}
+    server.answer = lambda request: verdicts.get(judged(request), {"status": 404})
     assert run(command) == 1
     summary = json.loads(capsys.readouterr().out)
     assert (summary["score"], summary["ungraded"], summary["complete"]) == (None, 2, False)
     assert [row["correct"] for row in lines(tmp_path / "out.jsonl")] == [True, False, True, None, None]
 
-    judge.calls.clear()
-    judge.answer = lambda reply: (200, "INCORRECT" if reply == "kitten" else "**Correct**.")
+    server.requests.clear()
+    server.answer = lambda request: {"content": "INCORRECT" if judged(request) == "kitten" else "**Correct**."}
     assert run(command) == 0
     assert json.loads(capsys.readouterr().out)["score"] == 60
-    assert judge.calls == [("kitten", "Bearer secret"), ("hound", "Bearer secret")]
+    assert [(judged(request), request["authorization"]) for request in server.requests] == [
+        ("kitten", "Bearer secret"),
+        ("hound", "Bearer secret"),
+    ]
     assert not any(b"secret" in file.read_bytes() for file in tmp_path.iterdir())
 
 
-def test_an_evaluation_whose_judge_failed_is_incomplete_until_run_again(swayed, judge, tmp_path):
-    problems, options = write_problems(tmp_path, ["unity", "a pair"]), JudgeOptions(judge=judge.url, judge_model="any")
-    judge.answer = lambda _: (404, "")
+def test_an_evaluation_whose_judge_failed_is_incomplete_until_run_again(swayed, server, tmp_path):
+    problems, options = write_problems(tmp_path, ["unity", "a pair"]), JudgeOptions(judge=server.url, judge_model="any")
+    server.answer = lambda _: {"status": 404}
     assert not evaluate(swayed, problems, tmp_path / "run", judge=options)["complete"]
     assert "Incomplete" in (tmp_path / "run/report.html").read_text()
-    judge.answer = lambda _: (200, "CORRECT")
+    server.answer = lambda _: {"content": "CORRECT"}
     assert evaluate(swayed, problems, tmp_path / "run", judge=options)["policies"][0]["score"] == 100
     assert len(lines(tmp_path / "run/traces.jsonl")) == 4
 

@@ -1,24 +1,28 @@
 """Running a job over a set of problems into a run folder, doing only what is not there yet."""
 
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import asdict
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tvc.datasets.problems import Item, ProblemSet
 from tvc.errors import InputError
 from tvc.jobs import Job, gather, interleave, run
-from tvc.model import Model
-from tvc.models.layout import Layout
 from tvc.options import DEFAULT_MAX_NEW_TOKENS, Options
 from tvc.progress import progress_bar
 from tvc.runs import Record, RunFolder
 
-# A task turns one problem's layout into a record.
-Task = Callable[[Layout], Job[Record]]
+if TYPE_CHECKING:  # a job that only calls a server has no use for torch
+    from tvc.model import Model
+    from tvc.models.layout import Layout
+
+# A task turns one problem's layout into a record, or declines to.
+Task = Callable[["Layout"], Job[Record | None]]
 
 
-def fixed_settings(model: Model, options: Options) -> Record:
+def fixed_settings(model: "Model", options: Options) -> Record:
     """All that a trace depends on besides its problem and its policy."""
     return {
         "model": model.family.checkpoint.identity(),
@@ -37,6 +41,7 @@ class Collector:
         self._journal, self._problems, self._options = folder.work, problems, options
         self.failures: dict[str, str] = {}
         self.seconds = 0.0
+        self._lock = threading.Lock()
         self._offsets: dict[str, dict[str, int]] = {}
         for offset, record in self._journal:
             self._offsets.setdefault(record["task"], {})[record["problem"]] = offset
@@ -46,7 +51,7 @@ class Collector:
             try:
                 self._fingerprints[item.id] = item.fingerprint(options.prompt)
             except InputError as error:
-                self._fail(item, error)
+                self.fail(item, error)
         shown = set(self._fingerprints.values())
         if shown and self._offsets and all(shown.isdisjoint(done) for done in self._offsets.values()):
             raise InputError(f"{folder.path} holds a run of other problems than {problems.name}; name a new folder.")
@@ -61,48 +66,66 @@ class Collector:
             if item.id not in self.failures and (record := self.record(item, task)):
                 yield item, record
 
+    @property
+    def failed(self) -> list[Record]:
+        return [{"id": identifier, "error": error} for identifier, error in self.failures.items()]
+
+    def count_missing(self, tasks: Collection[str], ids: Collection[str] | None = None) -> int:
+        return sum(len(self._missing(identifier, tasks)) for identifier in (self._fingerprints if ids is None else ids))
+
+    @contextmanager
+    def pending(
+        self, tasks: Collection[str], ids: Collection[str] | None = None
+    ) -> Iterator[Iterator[tuple[Item, list[str]]]]:
+        """Each problem (of `ids`, if given) with the tasks that it still lacks. Progress follows `store`."""
+        wanted = self._fingerprints if ids is None else ids
+        total, missing = len(wanted) * len(tasks), self.count_missing(tasks, ids)
+        items = (item for item in (self._problems if missing else ()) if item.id in wanted)
+        self._clock = time.perf_counter()
+        with progress_bar("Reasoning", total, total - missing) as self._bar:
+            yield ((item, names) for item in items if (names := self._missing(item.id, tasks)))
+
+    def store(self, item: Item, task: str, content: Record) -> Record:
+        with self._lock:
+            # Work is shared, so an item has no time of its own. These add up to the run's.
+            seconds, self._clock = time.perf_counter() - self._clock, time.perf_counter()
+            fingerprint = self._fingerprints[item.id]
+            record = {"id": item.id, "problem": fingerprint, "task": task, "seconds": round(seconds, 5)} | content
+            self._offsets.setdefault(task, {})[fingerprint] = self._journal.append(record)
+            self.seconds += round(seconds, 5)
+            self._bar.update()
+        return record
+
+    def fail(self, item: Item, error: InputError) -> None:
+        self.failures[item.id] = str(item.row.error(str(error)))
+
     def collect(
-        self, model: Model, tasks: dict[str, Task], on_record: Callable[[Item, Record], object] = lambda *_: None
+        self,
+        model: "Model",
+        tasks: Mapping[str, Task],
+        on_record: Callable[[Item, Record], object] = lambda *_: None,
+        ids: Collection[str] | None = None,
+        options: Options | None = None,
     ) -> None:
         """A problem's tasks run side by side, and so share its images, its prompt and the text that they agree on."""
-        missing = sum(len(self._missing(identifier, tasks)) for identifier in self._fingerprints)
-        if not missing:
-            return
-        engine, total = model.engine, len(self._fingerprints) * len(tasks)
-        clock = time.perf_counter()
 
-        def finish(item: Item, name: str, layout: Layout) -> Job[None]:
-            nonlocal clock
-            content = yield from tasks[name](layout)
-            # Work is shared, so an item has no time of its own. These add up to the run's.
-            seconds, clock = time.perf_counter() - clock, time.perf_counter()
-            record: Record = {
-                "id": item.id,
-                "problem": self._fingerprints[item.id],
-                "task": name,
-                "seconds": seconds,
-            } | content
-            self._offsets.setdefault(name, {})[record["problem"]] = self._journal.append(record)
-            self.seconds += seconds
-            on_record(item, record)
-            bar.update()
+        def finish(item: Item, name: str, layout: "Layout") -> Job[None]:
+            if content := (yield from tasks[name](layout)):
+                on_record(item, self.store(item, name, content))
 
-        def jobs() -> Iterator[Job[Any]]:
-            for item in self._problems:
-                if item.id in self._fingerprints and (names := self._missing(item.id, tasks)):
-                    try:
-                        layout = model.lay_out(item.problem(self._options.prompt), self._options)
-                    except InputError as error:
-                        self._fail(item, error)
-                        bar.update(len(names))
-                    else:
-                        yield gather([finish(item, name, layout) for name in names])
+        def jobs(pending: Iterator[tuple[Item, list[str]]]) -> Iterator[Job[Any]]:
+            for item, names in pending:
+                try:
+                    layout = model.lay_out(item.problem(self._options.prompt), options or self._options)
+                except InputError as error:
+                    self.fail(item, error)
+                else:
+                    yield gather([finish(item, name, layout) for name in names])
 
-        with progress_bar("Reasoning", total, total - missing) as bar:
-            run(interleave(jobs(), engine.max_batch, lambda *_: None), engine.step)
+        if self.count_missing(tasks, ids):  # otherwise the weights need not even be loaded
+            engine = model.engine
+            with self.pending(tasks, ids) as pending:
+                run(interleave(jobs(pending), engine.max_batch, lambda *_: None), engine.step)
 
     def _missing(self, identifier: str, tasks: Iterable[str]) -> list[str]:
         return [name for name in tasks if self._fingerprints[identifier] not in self._offsets.get(name, {})]
-
-    def _fail(self, item: Item, error: InputError) -> None:
-        self.failures[item.id] = str(item.row.error(str(error)))

@@ -1,5 +1,6 @@
 """Reading images as a person sees them: upright, in RGB, on white."""
 
+import base64
 import hashlib
 import io
 import os
@@ -33,9 +34,24 @@ class Picture:
     def pixels(self) -> Image.Image:
         return _decode(self.content, self.name) if isinstance(self.content, bytes) else self.content
 
+    def data_url(self) -> str:
+        """These very pixels, for a server, which might drop the transparency or the orientation of the file."""
+        if isinstance(self.content, bytes):
+            file = Image.open(io.BytesIO(self.content))
+            # A PNG's EXIF can follow its pixels, and asking for it would decode them.
+            has_exif = b"eXIf" in self.content if file.format == "PNG" else "exif" in file.info
+            if file.format in ("PNG", "JPEG") and file.mode == "RGB" and not (has_exif or file.has_transparency_data):
+                return data_url(Image.MIME[file.format], self.content)
+        self.pixels().save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        return data_url("image/png", buffer.getvalue())
+
     def blank(self) -> "Picture":
         """A white picture of the same size: the control for what an image's tokens do by their mere presence."""
         return load_picture(Image.new("RGB", self.size, "white"))
+
+
+def data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
 
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Picture

@@ -6,6 +6,8 @@ from collections.abc import Callable, Sequence
 MAX_PERIOD_TOKENS = 2048
 _CHECK_EVERY_TOKENS = 16
 _ANCHOR_TOKENS = 32
+_TEXT_STEP_CHARACTERS, _TEXT_ANCHOR_CHARACTERS, _TEXT_REACH_CHARACTERS = 200, 64, 48_000
+_WORD = re.compile(r"\s?(?:[a-zA-Z]{1,12}|\S)|\s")
 _SENTENCE_END = re.compile(r"[.!?]\s|[。！？]")
 _TABLE = re.compile(r"[|&\t]|</t[dr]>")
 
@@ -35,3 +37,23 @@ def is_looping(ids: Sequence[int], decode: Callable[[Sequence[int]], str]) -> bo
                 return True
         end = found + _ANCHOR_TOKENS - 1
     return False
+
+
+def text_loops(text: str) -> bool:
+    """Whether a finished text got stuck, at its end or for a long way before it. Words stand in for tokens."""
+    for end in range(len(text), 0, -_TEXT_STEP_CHARACTERS):
+        # Most places are passed by at once: in a loop, the text equals itself moved back to its last occurrence.
+        anchor = text[max(0, end - _TEXT_ANCHOR_CHARACTERS) : end]
+        period = end - len(anchor) - text.rfind(anchor, max(0, end - _TEXT_REACH_CHARACTERS), end - 1)
+        if 4 * period > end or text[end - 4 * period : end - period] != text[end - 3 * period : end]:
+            continue
+        words = _WORD.findall(text, max(0, end - _TEXT_REACH_CHARACTERS), end)[:-1]  # the last may be cut short
+        if _words_loop(words[len(words) % _CHECK_EVERY_TOKENS :]):
+            return True
+    return False
+
+
+def _words_loop(words: list[str]) -> bool:
+    vocabulary = list(dict.fromkeys(words))
+    numbers = {word: number for number, word in enumerate(vocabulary)}
+    return is_looping([numbers[word] for word in words], lambda ids: "".join(vocabulary[number] for number in ids))

@@ -1,7 +1,9 @@
 """Run folders: what a job has finished stays finished, whenever it is killed."""
 
+import errno
 import json
 import os
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -22,11 +24,11 @@ def json_line(record: Record) -> str:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[IO[str]]:
+def replacing(path: Path, binary: bool = False) -> Iterator[IO[Any]]:
     """Write a file so that a reader sees all of the old one or all of the new."""
     partial = path.with_name(f".{path.name}.partial")
     try:
-        with partial.open("w", encoding="utf-8") as file:
+        with partial.open("wb") if binary else partial.open("w", encoding="utf-8") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
@@ -36,10 +38,11 @@ def replacing(path: Path) -> Iterator[IO[str]]:
 
 
 class Journal:
-    """An append-only JSONL file. Records stay on disk and are found by their offset."""
+    """An append-only JSONL file. Records stay on disk and are found by their offset. Threads may append."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._lock = threading.Lock()
         with path.open("a+b") as file:
             file.seek(0)
             whole = sum(len(line) for line in file if line.endswith(b"\n"))
@@ -56,9 +59,12 @@ class Journal:
                 offset += len(line)
 
     def append(self, record: Record) -> int:
-        with self.path.open("ab") as file:
+        line = json_line(record).encode()
+        with self._lock, self.path.open("ab", buffering=0) as file:
             offset = file.tell()
-            file.write(json_line(record).encode())
+            if file.write(line) != len(line):  # a full disk; the next record must not follow half of this one
+                file.truncate(offset)
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC), str(self.path))
         return offset
 
     def read(self, offset: int) -> Record:

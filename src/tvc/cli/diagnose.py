@@ -91,6 +91,7 @@ def _show(summary: dict[str, Any]) -> None:
             for point in summary["removal"]
         ]
         print_table(
-            ["image removed after", "score", "difference (95%)"], [*rows, ["never", f"{summary['baseline']:.1f}"]]
+            ["image removed after", f"score under {summary['policy'][:40]}", "difference (95%)"],
+            [*rows, ["never", f"{summary['baseline']:.1f}"]],
         )
     write("".join(f"{finding}\n" for finding in summary["findings"]))

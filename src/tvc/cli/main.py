@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from cyclopts import App, CycloptsError, Parameter
 
 from tvc.cli.ask import ask
+from tvc.cli.data import curate, distill, synth
 from tvc.cli.diagnose import diagnose
 from tvc.cli.evaluate import compare, evaluate, grade
 from tvc.cli.output import note
@@ -27,6 +28,9 @@ app.command(evaluate, name="eval")
 app.command(grade)
 app.command(compare)
 app.command(diagnose)
+app.command(distill)
+app.command(curate)
+app.command(synth)
 
 
 def run(arguments: Sequence[str]) -> int:

@@ -38,9 +38,13 @@ def exit_status(summary: dict[str, Any]) -> int:
     """Says why a job is incomplete, if it is."""
     if failed := summary.get("failed"):
         note(f"tvc: Incomplete: {len(failed)} of the problems could not run. The first: {failed[0]['error']}")
-    elif not summary["complete"]:
-        cause = f" ({summary['judge_failure']})" if summary.get("judge_failure") else ""
-        note(f"tvc: Incomplete: the judge failed{cause}; check it and run again to grade what is left.")
+    for role in ("teacher", "judge", "captioner"):
+        if not summary["complete"] and (cause := summary.get(f"{role}_failure")):
+            note(f"tvc: Incomplete: calls to the {role} stopped or failed ({cause}); run again to do what is left.")
+            break
+    else:
+        if not summary["complete"] and not failed:
+            note("tvc: Incomplete: some responses are not graded; run their evaluation again with a working judge.")
     return 0 if summary["complete"] else 1
 
 
@@ -49,15 +53,19 @@ def open_model(options: ModelOptions) -> "Model":
     from tvc.models.checkpoint import find_checkpoint
 
     checkpoint = find_checkpoint(options.model) if options.model else None
-
-    import huggingface_hub.utils
-    import transformers
+    quieten_transformers()
 
     from tvc.model import Model
+
+    return Model(options, checkpoint)
+
+
+def quieten_transformers() -> None:
+    import huggingface_hub.utils
+    import transformers
 
     transformers.logging.set_verbosity_error()
     hub_bars_were_off = huggingface_hub.utils.are_progress_bars_disabled()
     transformers.logging.disable_progress_bar()
     if not hub_bars_were_off:  # a download of many gigabytes should show
         huggingface_hub.utils.enable_progress_bars()
-    return Model(options, checkpoint)

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -13,32 +14,45 @@ from tvc.images import read_file
 IMAGE_COLUMNS = ("decoded_image", "image_path", "image_paths", "images", "image", "imgname")
 NUMBERED_IMAGE_COLUMNS = tuple(f"image_{number}" for number in range(1, 10))
 _BASE64 = re.compile(r"(?:data:image/[\w.+-]+;base64,)?([A-Za-z0-9+/\s]{60,}={0,2})")
+_IMAGE_FILE = re.compile(r"(?i).{1,300}\.(?:png|jpe?g|gif|bmp|tiff?|webp|avif)")
 _BETWEEN_PATHS = re.compile(r"(?<=\.png|\.jpg|\.gif|\.bmp|\.tif|jpeg|webp|tiff)\s*[;|,\n]\s*", re.IGNORECASE)
 
 
 def image_cells(row: Row) -> list[Any]:
     """Images held in the row come before those that it names, since a benchmark's paths often lead nowhere."""
     columns = [row.items(column) for column in IMAGE_COLUMNS]
-    columns.append([cell for column in NUMBERED_IMAGE_COLUMNS for cell in row.items(column)])
-    cells = next((cells for cells in columns if cells and _is_embedded(cells[0])), None) or next(
-        filter(None, columns), []
-    )
+    cells = next((each for each in columns if each and _is_embedded(each[0])), None) or next(filter(None, columns), [])
+    numbered = [cell for column in NUMBERED_IMAGE_COLUMNS for cell in row.items(column)]
+    # `image, image_2` are two images. `image` beside `image_1` is a copy of it, or its name.
+    cells = numbered if row.first("image_1") is not None else cells + numbered
+    if row.cells.keys().isdisjoint((*IMAGE_COLUMNS, *NUMBERED_IMAGE_COLUMNS)):
+        for column, cell in row.cells.items():
+            if isinstance(cell, str) and column not in ("question", "answer", "id") and _IMAGE_FILE.fullmatch(cell):
+                raise row.error(f"no image column, but {column!r} names an image; use --columns image={column}.")
     if not all(isinstance(cell, str | bytes | dict | Path) for cell in cells):
         raise row.error(f"the image is {str(cells)[:40]}; give a path or base64.")
     return [part for cell in cells for part in ([cell] if _is_embedded(cell) else _paths(cell))]
 
 
-def read_image(cell: Any, table: Path) -> tuple[str, bytes]:
-    """(a name for messages, the image file's bytes)."""
+def find_image(cell: Any, table: Path) -> Path | bytes:
+    """The file that a cell names, or the one that it holds."""
     content: Any = cell.get("bytes") if isinstance(cell, dict) else cell
     if isinstance(content, bytes):
-        return "in the table", content
+        return content
     if encoded := _BASE64.fullmatch(content):
         try:
-            return "in the table", base64.b64decode(encoded[1] + "==")
+            return base64.b64decode(encoded[1] + "==")
         except binascii.Error:
             raise InputError("The image in the table is not valid base64; encode it again.") from None
-    return repr(content), read_file(content if "://" in content else _locate(content, table))
+    if "://" in content:
+        raise InputError(f"Image {content[:200]!r} is a URL; download it and name the file.")
+    return _locate(content, table)
+
+
+def read_image(cell: Any, table: Path) -> tuple[str, bytes]:
+    """(a name for messages, the image file's bytes)."""
+    image = find_image(cell, table)
+    return ("in the table", image) if isinstance(image, bytes) else (repr(cell), read_file(image))
 
 
 def _is_embedded(cell: Any) -> bool:
@@ -53,7 +67,9 @@ def _paths(cell: str | Path | dict[str, Any]) -> list[str]:
 
 def _locate(name: str, table: Path) -> Path:
     """Relative to the table; else in ChartQA's `png` folder, or from the folder above that the path starts with."""
-    relative, folder = Path(name.replace("\\", "/")).expanduser(), table.absolute().parent
-    above = [parent.parent for parent in (folder, *folder.parents) if parent.name == relative.parts[0]]
-    candidates = [root / relative for root in (folder, folder / "png", folder / "images", *above)]
-    return next((path for path in candidates if path.is_file()), candidates[0])
+    relative, folder = Path(os.path.expanduser(name.replace("\\", "/"))), table.absolute().parent  # noqa: PTH111
+    if os.path.isfile(beside := folder / relative):  # noqa: PTH113 (pathlib raises on a name that is too long)
+        return beside
+    above = [parent.parent for parent in (folder, *folder.parents) if (parent.name,) == relative.parts[:1]]
+    candidates = (root / relative for root in (folder / "png", folder / "images", *above))
+    return next(filter(os.path.isfile, candidates), beside)

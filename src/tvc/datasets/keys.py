@@ -8,7 +8,7 @@ from tvc.datasets.rows import Row
 from tvc.grading.key import AnswerKey, Metric
 
 ID_COLUMNS = ("id", "pid", "sample_index", "question_id", "questionid", "index")
-GOLD_COLUMNS = ("gold", "answer", "answers", "final_answer", "ground_truth", "label")
+GOLD_COLUMNS = ("gold", "ground_truth", "answer", "answers", "final_answer", "label")
 CHOICE_COLUMNS = ("choices", "options")
 _MAX_DECIMALS = 100
 
@@ -17,7 +17,7 @@ def read_choices(row: Row) -> tuple[str, ...]:
     listed = row.items(*CHOICE_COLUMNS)
     if len(listed) == 1 and isinstance(listed[0], str) and not isinstance(row.first(*CHOICE_COLUMNS), list):
         separator = next((mark for mark in "\n|;" if mark in listed[0]), None)
-        if separator is None:
+        if separator is None or not all(part.strip() for part in listed[0].strip().rstrip(";").split(separator)):
             raise row.error(f"cannot split the choices {listed[0][:40]!r}; separate them with | or give a list.")
         listed = listed[0].split(separator)
     elif len(listed) == 1 and isinstance(listed[0], dict):
@@ -30,6 +30,11 @@ def read_choices(row: Row) -> tuple[str, ...]:
     choices = [row.as_text(choice, "a choice") for choice in listed]
     while choices and not choices[-1]:
         choices.pop()
+    labels = [
+        re.match(rf"\(?{letter}[).:] +(?=\S)", choice) for letter, choice in zip(ascii_uppercase, choices, strict=False)
+    ]
+    if len(choices) > 1 and all(labels):
+        choices = [choice.partition(" ")[2].strip() for choice in choices]
     if len(choices) > len(ascii_uppercase):
         raise row.error(f"{len(choices)} choices, but the limit is 26; give fewer.")
     return tuple(choices)
@@ -37,8 +42,9 @@ def read_choices(row: Row) -> tuple[str, ...]:
 
 def read_golds(row: Row) -> tuple[str, ...]:
     # In any other column "[0, 1]" is an interval, not two answers.
-    column = next((column for column in GOLD_COLUMNS if row.first(column) is not None), "answer")
-    listed = column in ("answers", "final_answer") or isinstance(row.cells.get(column), list)
+    column = next((column for column in GOLD_COLUMNS if column in row.cells), "answer")
+    held = row.cells.get(column)
+    listed = column in ("answers", "final_answer") or isinstance(held, list) or str(held).startswith(('["', "['"))
     cells = row.items(column) if listed else [row.first(column)]
     golds = tuple(filter(None, (row.as_text(cell, column) for cell in cells)))
     if row.semicolons and (unclear := next((gold for gold in golds if re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", gold)), "")):
@@ -66,7 +72,7 @@ def read_key(row: Row, benchmark: Benchmark, metric: Metric | None) -> AnswerKey
 
 def read_identity(row: Row, benchmark: Benchmark, number: int) -> tuple[str, str]:
     """(id, cluster). A row without an id is known by its number."""
-    identifier = row.text(*ID_COLUMNS) or str(number)
+    identifier = re.sub(r"^(\d+)\.0$", r"\1", row.text(*ID_COLUMNS)) or str(number)
     if benchmark.worst_case and (variant := benchmark.variant(row)):
         return f"{identifier}-{variant}", identifier
     seed = identifier.rpartition("-")[0] if benchmark.worst_case else ""

@@ -132,7 +132,13 @@ def _ask(row: Row, benchmark: Benchmark, key: AnswerKey) -> tuple[str, str]:
         return "", ""
     question = "\n".join(filter(None, (row.text(*benchmark.preamble), key.question)))
     question = _FIGURE_LINK.sub("", question).strip()
-    if not key.choices or len(choices_in(question)) == len(key.choices):
-        return question, benchmark.instruction
-    options = (f"({letter}) {choice}" for letter, choice in zip(ascii_uppercase, key.choices, strict=False) if choice)
-    return "\n".join([question, "Choices:", *options]), benchmark.choice_instruction
+    listed = with_choices(question, key.choices)
+    return listed, benchmark.choice_instruction if listed != question else benchmark.instruction
+
+
+def with_choices(question: str, choices: tuple[str, ...]) -> str:
+    """The question with its options listed, unless it lists them itself."""
+    if not choices or len(choices_in(question)) == len(choices):
+        return question
+    options = (f"({letter}) {choice}" for letter, choice in zip(ascii_uppercase, choices, strict=False) if choice)
+    return "\n".join([question, "Choices:", *options])

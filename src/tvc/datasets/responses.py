@@ -11,9 +11,9 @@ from tvc.datasets.source import DataOptions, DataPath, Source
 from tvc.errors import InputError
 from tvc.grading.key import AnswerKey, Verdict
 
-_RESPONSE_COLUMNS = ("response", "prediction", "model_answer", "model_output", "output", "completion")
+RESPONSE_COLUMNS = ("response", "prediction", "model_answer", "model_output", "output", "completion")
 _ROLES = {
-    "response": _RESPONSE_COLUMNS,
+    "response": RESPONSE_COLUMNS,
     "gold": GOLD_COLUMNS,
     "answer": GOLD_COLUMNS,
     "id": ID_COLUMNS,
@@ -62,7 +62,7 @@ def read_responses(data: DataPath, options: DataOptions, keep_verdicts: bool = F
 def _response(
     row: Row, identifier: str, cluster: str, benchmark: Benchmark, options: DataOptions, mapped: bool, keep: bool
 ) -> Response:
-    is_ours = "graded_by" in row.cells
+    is_ours = {"graded_by", "extracted", "score", "cluster"} <= row.cells.keys()
     key = read_key(row, benchmark, options.metric or (row.cells.get("metric") if is_ours else None))
     given = None
     if keep and is_ours:
@@ -73,11 +73,11 @@ def _response(
         given = Verdict(None, score, "given")
     elif not key.golds:
         raise row.error("no gold answer; fill it in, or map a header with --columns gold=HEADER.")
-    elif row.cells.keys().isdisjoint(_RESPONSE_COLUMNS):
+    elif row.cells.keys().isdisjoint(RESPONSE_COLUMNS):
         raise row.error(
             f"no response (its columns are {', '.join(row.cells)}); map one with --columns response=HEADER."
         )
-    facts = row.cells if is_ours and "usage" in row.cells else None
-    reply = row.text("final_reply") if facts else row.text(*_RESPONSE_COLUMNS)
+    facts = row.cells if is_ours and "resolved_policy" in row.cells else None
+    reply = row.text("final_reply") if facts else row.text(*RESPONSE_COLUMNS)
     finished = row.text("finish_reason") not in ("length", "loop") or bool(facts and facts["cues"])
     return Response(identifier, cluster, benchmark, key, reply, finished, row.text("policy"), given, facts)

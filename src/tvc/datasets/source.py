@@ -52,7 +52,14 @@ class DataOptions:
 class Source:
     """Rows that can be read again and again. `roles` gives, for each of our columns, the headers that mean it."""
 
-    def __init__(self, data: Data, options: DataOptions, roles: Mapping[str, Collection[str]], usual_file: str) -> None:
+    def __init__(
+        self,
+        data: Data,
+        options: DataOptions,
+        roles: Mapping[str, Collection[str]],
+        usual_file: str,
+        whole_folder: bool = False,
+    ) -> None:
         self._roles = roles
         self._encoding = options.encoding
         self.columns = parse_columns(options.columns, roles)
@@ -70,7 +77,7 @@ class Source:
         if self._hub:
             self.benchmark = self.benchmark or named
         elif path.is_dir():
-            self.files = _tables_in(path, usual_file)
+            self.files = _tables_in(path, usual_file, whole_folder)
         elif path.exists():
             self.files = [path]
         else:
@@ -117,13 +124,14 @@ def _is_called(benchmark: str, hub: Hub, name: str) -> bool:
     return name in (benchmark, hub.repository.lower())
 
 
-def _tables_in(folder: Path, usual_file: str) -> list[Path]:
+def _tables_in(folder: Path, usual_file: str, whole: bool) -> list[Path]:
     tables = sorted(path for path in folder.iterdir() if table_suffix(path) in SUFFIXES and path.name[0] not in ".~")
+    tables = [path for path in tables if path.name != "dataset_info.json"]  # LLaMA-Factory's and the hub's index
     usual = [path for path in tables if path.name.lower().partition(".")[0] == usual_file]
     shards = [path for path in tables if table_suffix(path) == ".parquet"]
     if len(usual) == 1 or len(tables) == 1:
         return usual or tables
-    if shards and len(shards) == len(tables):
-        return shards
+    if tables and (whole or len(shards) == len(tables)):
+        return tables
     found = ", ".join(path.name for path in tables[:6]) or "none"
     raise InputError(f"Cannot tell which table in {folder} to read (found: {found}); name the file.")

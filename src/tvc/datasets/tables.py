@@ -18,7 +18,7 @@ from tvc.errors import InputError, first_line
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
 MAX_ROW_CHARACTERS = 64 * 2**20
-MAX_JSON_CHARACTERS = 2**30
+_WHOLE_JSON_CHARACTERS = 128 * 2**20
 _HEADER_WITHIN_ROWS = 30
 _DELIMITERS = ",\t;|"
 
@@ -63,7 +63,7 @@ def _lines(path: Path, file: IO[str]) -> Iterator[str]:
         if len(line) > MAX_ROW_CHARACTERS:
             raise InputError(f"{path}, line {number}: over the limit of 64 Mi characters; give images as files.")
         if "\0" in line:
-            raise UnicodeError
+            raise InputError(f"{path}, line {number}: holds a NUL character; save the file as UTF-8 text.")
         yield line
 
 
@@ -82,16 +82,35 @@ def _json_rows(path: Path, file: IO[str]) -> Iterator[Row]:
     if _has_a_record_a_line(path, file):
         lines = ((number, line.strip("\ufeff \t\n")) for number, line in enumerate(_lines(path, file), 1))
         records = ((f"line {number}", _parse_json(line, path, number)) for number, line in lines if line)
+    elif len(text := file.read(_WHOLE_JSON_CHARACTERS + 1)) > _WHOLE_JSON_CHARACTERS:
+        records = _long_json_list(path, text, file)
     else:
-        text = file.read(MAX_JSON_CHARACTERS + 1)
-        if len(text) > MAX_JSON_CHARACTERS:
-            raise InputError(f"{path} is over the limit of 1 Gi characters for JSON; save it as JSONL.")
         records = ((f"record {index}", each) for index, each in enumerate(_records(_parse_json(text, path, 1)), 1))
     for place, record in records:
         if not isinstance(record, dict):
             raise InputError(f"{path}, {place}: expected an object with named fields, not {str(record)[:40]!r}.")
         if not all(map(is_empty, record.values())):
             yield Row({column_name(name): value for name, value in record.items()}, path, place)
+
+
+def _long_json_list(path: Path, opening: str, file: IO[str]) -> Iterator[tuple[str, Any]]:
+    """A ShareGPT file of gigabytes is one list, which must not be held in memory."""
+    import ijson
+
+    if not opening.lstrip().startswith("["):
+        raise InputError(f"{path} is over 128 Mi characters and is not a list of records; save it as JSONL.")
+    records, number = ijson.sendable_list(), 0
+    parser = ijson.items_coro(records, "item")
+    pieces = (opening[start : start + 2**20] for start in range(0, len(opening), 2**20))
+    try:
+        for piece in chain(pieces, iter(lambda: file.read(2**20), "")):
+            parser.send(piece.encode())
+            yield from ((f"record {index}", record) for index, record in enumerate(records, number + 1))
+            number += len(records)
+            records.clear()
+        parser.close()
+    except ijson.JSONError as error:
+        raise InputError(f"{path}, after record {number}: not valid JSON ({first_line(error)}); correct it.") from None
 
 
 def _has_a_record_a_line(path: Path, file: IO[str]) -> bool:

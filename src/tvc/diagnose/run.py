@@ -67,7 +67,7 @@ def diagnose(
         summary |= {
             "policies": summaries,
             "findings": findings(summaries, plan.cuts),
-            "failed": [{"id": identifier, "error": error} for identifier, error in collector.failures.items()],
+            "failed": collector.failed,
             "complete": not collector.failures and all(each["n"] for each in summaries),
             "seconds": collector.seconds,
         }

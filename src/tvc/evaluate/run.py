@@ -11,7 +11,6 @@ from tvc.datasets.responses import Response
 from tvc.datasets.source import Data, DataOptions, DataPath
 from tvc.evaluate.flips import write_report
 from tvc.evaluate.scoreboard import Arm, findings, summarise
-from tvc.evaluate.verdicts import verdict_record, with_verdicts
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.key import Verdict
 from tvc.jobs import Job
@@ -22,6 +21,7 @@ from tvc.policy import Policy, parse_policies
 from tvc.reasoner import Reasoner
 from tvc.runs import Journal, Record, RunFolder, json_line, replacing
 from tvc.trace import Trace
+from tvc.verdicts import verdict_record, with_verdicts
 
 
 def evaluate(
@@ -87,7 +87,7 @@ def evaluate(
             **described,
             "policies": summaries,
             "findings": findings(summaries) if summaries else [],
-            "failed": [{"id": identifier, "error": error} for identifier, error in collector.failures.items()],
+            "failed": collector.failed,
             "judge_failure": referee.failure if referee else None,
             "complete": not collector.failures and not any(each["ungraded"] for each in summaries),
             "seconds": collector.seconds,

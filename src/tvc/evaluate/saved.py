@@ -11,10 +11,12 @@ from tvc.datasets.responses import Response, read_responses
 from tvc.datasets.source import DataOptions, DataPath
 from tvc.errors import InputError
 from tvc.evaluate.scoreboard import Arm, findings, summarise
-from tvc.evaluate.verdicts import verdict_record, with_verdicts
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.values import tidy
 from tvc.runs import json_line, read_settings, replacing
+from tvc.verdicts import verdict_record, with_verdicts
+
+_RUN_FILES = ("results.jsonl", "traces.jsonl", "judge.jsonl", "settings.json", "summary.json", "report.html")
 
 
 def grade(
@@ -32,10 +34,14 @@ def grade(
             pass
         referee = Judge(judge, target.with_name(f"{target.name}.judge") if target else None)
     arms: dict[str, Arm] = {}
+    problems: dict[str, int] = {}
     with replacing(target) if target else nullcontext() as file:
         for response, verdict in with_verdicts(read_responses(responses, data), referee):
             if response.policy not in arms:
                 arms[response.policy] = Arm(response.policy or Path(responses).name)
+            problem = hash((response.key.golds, response.key.question))
+            if problems.setdefault(response.id, problem) != problem:  # repeats of one problem are its samples
+                raise InputError(f"{responses} has different problems under the id {response.id!r}; make ids unique.")
             arms[response.policy].add(response, verdict)
             if file:
                 file.write(json_line(verdict_record(response, verdict)))
@@ -89,7 +95,7 @@ def _result(arms: list[Arm], same_model: bool) -> dict[str, Any]:
 
 def _output_file(responses: DataPath, out: DataPath) -> Path:
     target, source = Path(out).expanduser(), Path(responses).expanduser()
-    inputs = [source, source / "results.jsonl", source / "traces.jsonl", source / "settings.json"]
+    inputs = [source, *(source / name for name in _RUN_FILES)]
     if target.is_dir() or (target.exists() and any(path.exists() and target.samefile(path) for path in inputs)):
         raise InputError(f"--out {out} is a folder or would overwrite the responses; name a new file.")
     target.parent.mkdir(parents=True, exist_ok=True)

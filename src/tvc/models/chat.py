@@ -34,6 +34,8 @@ class Chat:
         if not self._template:
             raise InputError(f"The model in {str(folder)!r} has no chat template; use an instruction-tuned one.")
         self._backend = self.tokenizer.backend_tokenizer
+        self._backend.no_truncation()
+        self._backend.no_padding()
         # The same tokenizer without its added tokens, which `encode` deals with itself.
         self._plain = Tokenizer(self._backend.model)
         for stage in ("normalizer", "pre_tokenizer"):
@@ -42,6 +44,7 @@ class Chat:
         added = self._backend.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
         self._added = re.compile(f"({_any_of(list(self._added_ids))})")
+        self.control_tokens = [token.content for token in added.values() if token.special]
         controls = [token.content for token in added.values() if token.special or token.content[0] == "<"]
         self._control_start = re.compile(f"(?={_any_of(controls)})(.)", re.DOTALL)
 
@@ -56,6 +59,10 @@ class Chat:
             elif span:
                 ids += self._plain.encode(span.replace(_GUARD, "")).ids
         return tuple(ids)
+
+    def count_tokens(self, texts: list[str]) -> list[int]:
+        """On every core, and without holding the interpreter."""
+        return [len(encoding) for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
         return self._backend.decode(ids, skip_special_tokens=True)

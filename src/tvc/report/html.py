@@ -1,6 +1,5 @@
 """Pages that need no network and run no script. Everything put into them is escaped."""
 
-import base64
 import io
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
 
+from tvc.images import data_url
 from tvc.runs import replacing
 
 _THUMBNAIL_PIXELS = 640
@@ -21,12 +21,8 @@ def render(template: str, folder: Path, **values: Any) -> None:
         file.write(_TEMPLATES.get_template(template).render(values).encode(errors="replace").decode())
 
 
-def data_uri(kind: str, content: bytes) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
-
-
 def image_uri(image: Image.Image) -> str:
     image = image.copy()
     image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
     image.save(buffer := io.BytesIO(), "JPEG", quality=80)
-    return data_uri("image/jpeg", buffer.getvalue())
+    return data_url("image/jpeg", buffer.getvalue())

@@ -9,9 +9,9 @@ import matplotlib
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from tvc.report.html import data_uri
+from tvc.images import data_url
 
-INK = "#2f5d8a"
+INK, FAINT = "#2f5d8a", "#b9c3cf"
 
 
 def new_plot(height: float = 3.0) -> tuple[Figure, Axes]:
@@ -34,6 +34,28 @@ def intervals(rows: Sequence[tuple[str, float, Sequence[float]]], title: str, ze
     return figure
 
 
+def bars(counts: dict[str, int], title: str) -> Figure:
+    """The first bar stands out."""
+    figure, axes = new_plot()
+    colours = [INK, *[FAINT] * (len(counts) - 1)]
+    axes.bar_label(axes.barh(list(counts), list(counts.values()), color=colours), fmt="{:,.0f}", padding=3)
+    axes.invert_yaxis()
+    axes.set_xlabel(title)
+    return figure
+
+
+def histogram(groups: dict[str, list[int]], title: str, marks: Sequence[int]) -> Figure:
+    """Two groups, stacked, with a line at each mark that lies within their range."""
+    figure, axes = new_plot()
+    if largest := max((max(values) for values in groups.values() if values), default=0):
+        axes.hist(list(groups.values()), 40, stacked=True, label=list(groups), color=[INK, FAINT])
+        axes.legend(frameon=False)
+    for mark in (mark for mark in marks if mark <= largest):
+        axes.axvline(mark, color="black", linestyle="--", linewidth=0.8)
+    axes.set_xlabel(title)
+    return figure
+
+
 def svg_uri(figure: Figure) -> str:
     # Text is left to the browser, which has fonts for every script.
     with (
@@ -41,4 +63,4 @@ def svg_uri(figure: Figure) -> str:
         warnings.catch_warnings(action="ignore", category=UserWarning),
     ):
         figure.savefig(buffer := io.BytesIO(), format="svg", metadata={"Date": None})
-    return data_uri("image/svg+xml", buffer.getvalue())
+    return data_url("image/svg+xml", buffer.getvalue())

@@ -1,0 +1,124 @@
+"""`tvc distill`, `tvc curate` and `tvc synth`."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from cyclopts import Group, Parameter
+
+from tvc.chains import Lengths
+from tvc.cli.output import note, print_json, print_table
+from tvc.cli.shared import (
+    DEFAULT_DATA,
+    DEFAULT_DECODING,
+    DEFAULT_JUDGE,
+    DEFAULT_MODEL,
+    DataFlags,
+    DecodingFlags,
+    JsonFlag,
+    JudgeFlags,
+    ModelFlags,
+    exit_status,
+    open_model,
+    quieten_transformers,
+)
+from tvc.curate import plan as curation
+from tvc.distill.plan import TeacherOptions
+from tvc.errors import InputError
+from tvc.synth import plan as drawing
+
+LengthFlags = Annotated[Lengths, Parameter(name="*", group=Group("Lengths", sort_key=1))]
+TeacherFlags = Annotated[TeacherOptions, Parameter(name="*", group=Group("Teacher", sort_key=-1))]
+CurationFlags = Annotated[curation.Plan, Parameter(name="*", group=Group("Filters and looks", sort_key=-1))]
+DrawingFlags = Annotated[drawing.Plan, Parameter(name="*", group=Group("Problems", sort_key=0))]
+_LENGTHS, _TEACHER, _CURATION, _DRAWING = Lengths(), TeacherOptions(), curation.Plan(), drawing.Plan()
+
+
+def distill(
+    data: str,
+    /,
+    *,
+    out: Path,
+    as_json: JsonFlag = False,
+    teacher: TeacherFlags = _TEACHER,
+    lengths: LengthFlags = _LENGTHS,
+    reading: DataFlags = DEFAULT_DATA,
+    model: ModelFlags = DEFAULT_MODEL,
+    decoding: DecodingFlags = DEFAULT_DECODING,
+    judging: JudgeFlags = DEFAULT_JUDGE,
+) -> int:
+    """Have a teacher solve problems, and keep its right chains of thought.
+
+    Args:
+        data: A file or folder of problems, or a benchmark's name.
+        out: The run's folder. Run the command again to resume it; no finished call is repeated.
+    """
+    from tvc.datasets.problems import ProblemSet
+    from tvc.distill.run import distill as run
+
+    if bool(teacher.teacher) == bool(model.model):
+        raise InputError("Name one teacher: a server with --teacher and --teacher-model, or a local --model.")
+    problems = ProblemSet(data, reading)
+    local = open_model(model) if model.model else None
+    summary = run(
+        problems, out, teacher=teacher, model=local, lengths=lengths, judge=judging, tell=note, **asdict(decoding)
+    )
+    _show(summary, as_json)
+    tokens = f"{summary['prompt_tokens']:,} prompt and {summary['completion_tokens']:,} completion tokens"
+    note(f"Calls made now: {summary['calls']:,}. All stored replies: {tokens}.")
+    if summary["identical_samples"]:
+        note(f"All samples were alike for {summary['identical_samples']} problems; the server may need --top-k 50.")
+    return exit_status(summary)
+
+
+def curate(
+    traces: str,
+    /,
+    *,
+    out: Path,
+    model: str | None = None,
+    as_json: JsonFlag = False,
+    plan: CurationFlags = _CURATION,
+    lengths: LengthFlags = _LENGTHS,
+    reading: DataFlags = DEFAULT_DATA,
+) -> int:
+    """Filter chains of thought, and add the looks that training will teach.
+
+    Args:
+        traces: The folder of `distill` or `synth`, a table with a `response` column, or ShareGPT.
+        out: The folder for the curated traces and the report.
+        model: The student, whose tokenizer counts the tokens.
+    """
+    quieten_transformers()
+
+    from tvc.curate.run import curate as run
+
+    summary = run(traces, out, model=model, lengths=lengths, plan=plan, data=reading)
+    _show(summary, as_json)
+    note(f"Report: {out / 'report.html'}")
+    return exit_status(summary)
+
+
+def synth(*, count: int, out: Path, as_json: JsonFlag = False, plan: DrawingFlags = _DRAWING) -> None:
+    """Draw problems with exact answers, captions and step-by-step traces.
+
+    Args:
+        count: How many problems.
+        out: The folder for `problems.jsonl`, `traces.jsonl` and the images.
+    """
+    from tvc.synth.run import synth as run
+
+    summary = run(count, out, plan)
+    if as_json:
+        print_json(summary)
+    note(f"Wrote {summary['problems']:,} {summary['split']} problems on {summary['images']:,} images to {out}.")
+
+
+def _show(summary: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(summary)
+    else:
+        counts = {"kept": summary["kept"], **summary["dropped"], "pending": summary["pending"]}
+        print_table(["", "traces"], [[name, f"{count:,}"] for name, count in counts.items() if count or name == "kept"])
+    if not summary["kept"] and "too_short" in summary["dropped"]:
+        note("Nothing was kept. Lower --min-tokens to keep shorter chains; that needs no new calls.")

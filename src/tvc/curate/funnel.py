@@ -1,0 +1,135 @@
+"""The filters, in order. An example is kept, or dropped for the first reason that applies."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from itertools import islice
+from pathlib import Path
+
+from tvc.answers import extract_answer
+from tvc.chains import Lengths
+from tvc.curate.editing import look_offsets, prune_reflections
+from tvc.curate.overlap import Overlap
+from tvc.curate.plan import Plan
+from tvc.datasets.traces import BadExample, Example, Revisit
+from tvc.errors import InputError
+from tvc.grading.rules import grade
+from tvc.images import load_picture
+from tvc.loops import text_loops
+from tvc.models.chat import Chat
+
+WINDOW = 256
+_NO_TOKEN_IS_LONGER = 64  # characters, so that a huge response is dropped without being tokenised
+
+
+@dataclass(frozen=True)
+class Outcome:
+    id: str
+    example: Example | None = None
+    reason: str | None = None  # why it was dropped
+    detail: str = ""
+    tokens: int | None = None
+    digests: tuple[str, ...] = ()  # of its images' pixels
+    pruned: bool = False
+
+
+@lru_cache(maxsize=65_536)
+def _digest_of_file(path: Path) -> str:
+    return load_picture(path).digest
+
+
+def _digests(example: Example | BadExample) -> tuple[str, ...] | InputError:
+    """Decoding is the only proof that an image can be trained on."""
+    try:
+        images = example.images if isinstance(example, Example) else ()
+        return tuple(_digest_of_file(each) if isinstance(each, Path) else load_picture(each).digest for each in images)
+    except InputError as error:
+        return error
+
+
+class Funnel:
+    def __init__(self, chat: Chat, lengths: Lengths, plan: Plan) -> None:
+        self._chat, self._lengths, self._plan = chat, lengths, plan
+        self._overlap = Overlap(plan.exclude)
+        self._seen: set[bytes] = set()
+        _digest_of_file.cache_clear()
+
+    def windows(self, rows: Iterable[tuple[str, Example | BadExample]]) -> Iterator[list[Outcome]]:
+        """Tokenising and decoding images release the interpreter, so they run one window ahead of the rest."""
+        remaining = iter(rows)
+        with ThreadPoolExecutor() as pool:
+            ready = None
+            while True:
+                window = list(islice(remaining, WINDOW))
+                examples = [example for _, example in window]
+                started = (window, pool.submit(self._count_tokens, examples), pool.map(_digests, examples))
+                if ready:
+                    earlier, counts, digests = ready
+                    facts = zip(earlier, counts.result(), digests, strict=True)
+                    yield [self._sift(*row, tokens, found) for row, tokens, found in facts]
+                if not window:
+                    return
+                ready = started
+
+    def _count_tokens(self, examples: list[Example | BadExample]) -> list[int]:
+        most = _NO_TOKEN_IS_LONGER * (self._lengths.max_tokens + 1)
+        return self._chat.count_tokens([each.response[:most] if isinstance(each, Example) else "" for each in examples])
+
+    def _sift(
+        self, name: str, example: Example | BadExample, tokens: int, digests: tuple[str, ...] | InputError
+    ) -> Outcome:
+        if isinstance(example, BadExample):
+            return Outcome(name, reason=example.reason, detail=str(example))
+        if isinstance(digests, InputError):
+            return Outcome(name, reason="bad_image", detail=f"Trace {name}: {digests}")
+        pruned = (
+            prune_reflections(example.response, self._plan.max_reflections)
+            if tokens <= 2 * self._lengths.max_tokens
+            else None
+        )
+        if pruned and pruned[1] and extract_answer(pruned[0]) == extract_answer(example.response):
+            example = _with_pruned_text(example, *pruned)
+            (tokens,) = self._count_tokens([example])
+        within_cap = pruned is not None and pruned[0] == example.response
+        if reason := self._fault(example, tokens, digests, within_cap):
+            return Outcome(name, reason=reason, tokens=tokens)
+        if example.images and not example.looks:
+            offsets = look_offsets(example.response, self._plan.looks)
+            example = replace(example, looks=tuple(Revisit(offset, example.caption) for offset in offsets))
+        return Outcome(name, example, tokens=tokens, digests=digests, pruned=bool(pruned and pruned[1]))
+
+    def _fault(self, example: Example, tokens: int, digests: tuple[str, ...], within_cap: bool) -> str | None:
+        response = example.response
+        if text_loops(response):
+            return "loop"
+        if not example.finished or response.count("<think>") > response.count("</think>"):
+            return "truncated"
+        if fault := self._lengths.fault(tokens) or (None if response.strip() else "too_short"):
+            return fault
+        if not within_cap:
+            return "too_many_reflections"
+        if example.key.golds and not example.verified and not self._plan.keep_wrong:
+            verdict = grade(response, example.key)
+            if verdict.status == "rules" and not verdict.correct:
+                return "wrong_answer"
+        if self._overlap.includes(example.question, digests):
+            return "overlap"
+        content = repr((example.history, example.question.split(), digests)) + " ".join(response.split())
+        identity = hashlib.blake2b(content.encode(), digest_size=12).digest()
+        if identity in self._seen:
+            return "duplicate"
+        self._seen.add(identity)
+        return None
+
+
+def _with_pruned_text(example: Example, text: str, spans: list[tuple[int, int]]) -> Example:
+    def moved(offset: int) -> int:
+        return offset - sum(min(end, offset) - start for start, end in spans if start < offset)
+
+    return replace(
+        example,
+        response=text,
+        looks=tuple(replace(each, text_offset=moved(each.text_offset)) for each in example.looks),
+    )

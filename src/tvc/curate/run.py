@@ -1,0 +1,161 @@
+"""`curate`: filter traces, add their looks, and write them for `tvc train` and for LLaMA-Factory."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import asdict, replace
+from itertools import chain, islice, pairwise
+from pathlib import Path
+from typing import Any
+
+from tvc.chains import Lengths
+from tvc.curate.captions import Captioner
+from tvc.curate.funnel import Funnel, Outcome
+from tvc.curate.plan import Plan
+from tvc.curate.sharegpt import DATASET_INFO, FILE_NAME, ShareGpt
+from tvc.datasets.source import Data, DataOptions, DataPath
+from tvc.datasets.traces import Example, read_examples
+from tvc.engine.devices import choose_device, default_model
+from tvc.errors import InputError
+from tvc.images import load_picture
+from tvc.models.chat import Chat
+from tvc.models.checkpoint import find_checkpoint
+from tvc.progress import progress_bar
+from tvc.report.html import image_uri, render
+from tvc.report.plots import bars, histogram, svg_uri
+from tvc.runs import Record, RunFolder, json_line, replacing
+
+_SAMPLES = 6
+_NAMED_FAILURES = 100
+
+
+def curate(
+    traces: Data,
+    out: DataPath,
+    *,
+    model: str | None = None,
+    lengths: Lengths | None = None,
+    plan: Plan | None = None,
+    data: DataOptions | None = None,
+) -> dict[str, Any]:
+    """Curate into the folder `out`, counting tokens as the student `model` does. Only captions need resuming."""
+    lengths, plan = lengths or Lengths(), plan or Plan()
+    rows = read_examples(traces, data or DataOptions())
+    if not (first := list(islice(rows, 1))):
+        raise InputError(f"{traces} has no rows; give a file of traces.")
+    checkpoint = find_checkpoint(model or default_model(choose_device("auto")))
+    chat = Chat(checkpoint.folder)
+    funnel = Funnel(chat, lengths, plan)
+
+    with RunFolder(out, "curate", {}, "captions.jsonl") as folder:
+        if _reads_from(traces, folder):
+            raise InputError(f"--out {out} would overwrite the traces that it reads; name another folder.")
+        settings = asdict(lengths) | asdict(plan) | {"captioner": plan.captioner_model or plan.captioner}
+        described = {
+            "model": checkpoint.name,
+            "data": str(traces) if isinstance(traces, str | Path) else "the given rows",
+        }
+        folder.describe(**described, **settings)
+        captioner = Captioner(plan, folder.work) if plan.captioner else None
+        outcomes = chain.from_iterable(_captioned(window, captioner) for window in funnel.windows(chain(first, rows)))
+        summary, token_counts, samples = _write(folder, outcomes, ShareGpt(chat.control_tokens))
+        summary = described | summary
+        summary["captioner_failure"] = captioner.failure if captioner and summary["pending"] else None
+        summary["complete"] = not summary["pending"] and not summary["failed"]
+        folder.write_json("dataset_info.json", DATASET_INFO)
+        folder.write_json("summary.json", summary)
+        figures = [bars({"kept": summary["kept"]} | summary["dropped"], "Traces")]
+        figures += [histogram(token_counts, "Tokens in a trace", (lengths.min_tokens, lengths.max_tokens))]
+        shown = [_sample(example) for example in samples]
+        render(
+            "curation.html",
+            folder.path,
+            summary=summary,
+            plots=list(map(svg_uri, figures)),
+            samples=shown,
+            settings=settings,
+        )
+    return summary
+
+
+def _reads_from(traces: Data, folder: RunFolder) -> bool:
+    return isinstance(traces, str | Path) and folder.path.resolve() in (
+        Path(traces).resolve(),
+        Path(traces).resolve().parent,
+    )
+
+
+def _captioned(window: list[Outcome], captioner: Captioner | None) -> Iterator[Outcome]:
+    def wants_caption(outcome: Outcome) -> bool:
+        """Not a look that came with its own bridge: its text is already written."""
+        return bool(outcome.example and any(look.bridge is None for look in outcome.example.looks))
+
+    if captioner:
+        wanting = [(each.digests, each.example.images) for each in window if each.example and wants_caption(each)]
+        captioner.write_missing({digest: image for pair in wanting for digest, image in zip(*pair, strict=True)})
+    for outcome in window:
+        if not (captioner and outcome.example and wants_caption(outcome)):
+            yield outcome
+        elif (caption := captioner.caption(outcome.digests)) is None:
+            yield replace(outcome, example=None, reason="pending")
+        else:
+            looks = tuple(
+                replace(look, caption=caption) if look.bridge is None else look for look in outcome.example.looks
+            )
+            yield replace(outcome, example=replace(outcome.example, looks=looks, caption=caption))
+
+
+def _write(
+    folder: RunFolder, outcomes: Iterator[Outcome], sharegpt: ShareGpt
+) -> tuple[Record, dict[str, list[int]], list[Example]]:
+    """(summary, token counts by fate, samples)."""
+    dropped: Counter[str] = Counter()
+    totals = Counter(kept=0, with_looks=0, with_captions=0, pruned=0)
+    token_counts: dict[str, list[int]] = {"kept": [], "dropped": []}
+    failed: list[Record] = []
+    samples: list[Example] = []
+    with (
+        replacing(folder.path / "traces.jsonl") as traces,
+        replacing(folder.path / "dropped.jsonl") as drops,
+        replacing(folder.path / FILE_NAME) as conversations,
+        progress_bar("Curating") as bar,
+    ):
+        conversations.write("[")
+        for outcome in outcomes:
+            bar.update()
+            if outcome.tokens is not None:
+                token_counts["dropped" if outcome.reason else "kept"].append(outcome.tokens)
+            if not (example := outcome.example):
+                dropped[str(outcome.reason)] += 1
+                drops.write(json_line({"id": outcome.id, "reason": outcome.reason, "detail": outcome.detail}))
+                if outcome.detail and len(failed) < _NAMED_FAILURES:
+                    failed.append({"id": outcome.id, "error": outcome.detail})
+                continue
+            record = example.to_record(folder.path)
+            traces.write(json_line(record))
+            conversations.write(
+                ("," if totals["kept"] else "") + "\n" + json.dumps(sharegpt.record(example, record["images"]))
+            )
+            captioned = any(look.caption for look in example.looks)
+            totals.update(kept=1, with_looks=bool(example.looks), with_captions=captioned, pruned=outcome.pruned)
+            if example.looks and len(samples) < _SAMPLES:
+                samples.append(example)
+        conversations.write("\n]\n")
+    pending = dropped.pop("pending", 0)
+    summary = {name: int(count) for name, count in totals.items()}
+    return (
+        summary | {"dropped": dict(dropped.most_common()), "pending": pending, "failed": failed},
+        token_counts,
+        samples,
+    )
+
+
+def _sample(example: Example) -> Record:
+    cuts = [0, *(look.text_offset for look in example.looks), len(example.response)]
+    texts = [example.response[start:stop] for start, stop in pairwise(cuts)]
+    return {
+        "id": example.id,
+        "question": example.question,
+        "images": [image_uri(load_picture(image).pixels()) for image in example.images],
+        "stretches": list(zip(texts, [*example.looks, None], strict=True)),
+    }

@@ -1,0 +1,1 @@
+"""Asking a teacher, and keeping the chains that reach the right answer."""

@@ -1,0 +1,155 @@
+"""`distill`: one greedy reply; for those that are rejected, several samples; then the shortest right chain."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import groupby
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tvc.chains import Lengths
+from tvc.collector import Collector
+from tvc.datasets.image_cells import find_image
+from tvc.datasets.problems import Item, ProblemSet
+from tvc.datasets.responses import Response
+from tvc.datasets.source import Data, DataOptions, DataPath
+from tvc.datasets.traces import Example, Turn
+from tvc.distill.plan import TeacherOptions
+from tvc.distill.teachers import LocalTeacher, RemoteTeacher, Teacher
+from tvc.errors import InputError
+from tvc.grading.judge import Judge, JudgeOptions
+from tvc.loops import text_loops
+from tvc.options import Options
+from tvc.prompts import word
+from tvc.runs import Record, RunFolder, json_line, replacing
+from tvc.verdicts import with_verdicts
+
+if TYPE_CHECKING:
+    from tvc.model import Model
+
+_CHARACTERS_A_TOKEN = 4  # only for a server that reports no usage
+
+
+class Attempt(NamedTuple):
+    reply: Record
+    fault: str | None  # None if the reply is whole and right
+
+    @property
+    def tokens(self) -> int:
+        return self.reply["completion_tokens"] or len(self.reply["text"]) // _CHARACTERS_A_TOKEN
+
+
+def distill(
+    problems: Data | ProblemSet,
+    out: DataPath,
+    *,
+    teacher: TeacherOptions | None = None,
+    model: "Model | None" = None,
+    lengths: Lengths | None = None,
+    data: DataOptions | None = None,
+    judge: JudgeOptions | None = None,
+    tell: Callable[[str], object] = lambda _: None,
+    **options: Any,
+) -> dict[str, Any]:
+    """Run, or resume, a distillation from `teacher`'s server or the local `model`. `tell` hears the estimates."""
+    settings, plan, judge = Options.from_keywords(options), teacher or TeacherOptions(), judge or JudgeOptions()
+    if bool(plan.teacher) == bool(model):
+        raise InputError("Name one teacher: a server with --teacher and --teacher-model, or a local --model.")
+    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, data or DataOptions())
+    asked: Teacher = LocalTeacher(model, plan, settings) if model else RemoteTeacher(plan, settings, judge.concurrency)
+    greedy, sampled = range(1), range(1, plan.samples + 1)
+
+    with RunFolder(out, "distill", asked.fixed, "replies.jsonl") as folder:
+        collector = Collector(folder, problems, settings)
+        folder.describe(data=problems.name, samples=plan.samples, limit=problems.limit, **vars(lengths or Lengths()))
+        referee = Judge(judge, folder.path / "judge.jsonl") if judge.judge else None
+
+        first = collector.count_missing(["0"])
+        tell(f"Calls to make: {first:,} now, then up to {plan.samples} for each reply that is rejected.")
+        asked.ask(collector, greedy, None)
+        rejected = {
+            item.id
+            for item, attempts in _attempts(collector, problems, greedy, referee)
+            if attempts[0].fault not in (None, "ungraded")
+        }
+        if further := collector.count_missing(list(map(str, sampled)), rejected):
+            tell(f"Rejected: {len(rejected):,}. Calls to make: {further:,}.")
+            asked.ask(collector, sampled, rejected)
+
+        graded = _attempts(collector, problems, range(plan.samples + 1), referee)
+        summary = _write_traces(folder, graded, plan.samples, lengths or Lengths(), settings)
+        unasked = len(problems) - summary["kept"] - sum(summary["dropped"].values()) - len(collector.failures)
+        summary |= {
+            "pending": unasked,
+            "calls": asked.calls,
+            "failed": collector.failed,
+            "teacher_failure": asked.failure if unasked else None,
+            "judge_failure": referee.failure if referee and unasked else None,
+            "complete": not unasked and not collector.failures,
+        }
+        folder.write_json("summary.json", summary)
+    return summary
+
+
+def _attempts(
+    collector: Collector, problems: ProblemSet, numbers: range, referee: Judge | None
+) -> Iterator[tuple[Item, list[Attempt]]]:
+    """The graded replies of each problem that has its first."""
+
+    def responses() -> Iterator[Response]:
+        for item, _ in collector.records("0"):
+            for reply in filter(None, (collector.record(item, str(number)) for number in numbers)):
+                # A reply that was cut off is never trained on, so it is not worth a judge's call either.
+                text = reply["text"] if reply["finish_reason"] == "stop" else ""
+                yield Response(item.id, "", problems.benchmark, item.key, text, facts={"item": item, "reply": reply})
+
+    for _, group in groupby(with_verdicts(responses(), referee), key=lambda pair: pair[0].id):
+        pairs = [(response.facts or {}, verdict) for response, verdict in group]
+        yield (
+            pairs[0][0]["item"],
+            [Attempt(facts["reply"], _fault(facts["reply"], verdict)) for facts, verdict in pairs],
+        )
+
+
+def _fault(reply: Record, verdict: Any) -> str | None:
+    if reply["finish_reason"] == "loop" or text_loops(reply["text"]):
+        return "loop"
+    if reply["finish_reason"] != "stop":
+        return "truncated"
+    if verdict.correct:
+        return None
+    return "wrong" if verdict.status in ("rules", "judge") else verdict.status
+
+
+def _write_traces(
+    folder: RunFolder, graded: Iterator[tuple[Item, list[Attempt]]], samples: int, lengths: Lengths, options: Options
+) -> Record:
+    dropped: Counter[str] = Counter()
+    totals = Counter(kept=0, resampled=0, identical_samples=0, prompt_tokens=0, completion_tokens=0)
+    history = (Turn("system", options.system),) if options.system else ()
+    with replacing(folder.path / "traces.jsonl") as traces, replacing(folder.path / "dropped.jsonl") as drops:
+        for item, attempts in graded:
+            totals["prompt_tokens"] += sum(attempt.reply["prompt_tokens"] or 0 for attempt in attempts)
+            totals["completion_tokens"] += sum(attempt.tokens for attempt in attempts)
+            attempts = attempts if attempts[0].fault else attempts[:1]
+            if (attempts[0].fault and len(attempts) <= samples) or any(each.fault == "ungraded" for each in attempts):
+                continue  # pending: a choice among some of the samples would depend on when the run was stopped
+            totals["identical_samples"] += len(attempts) > 2 and len({each.reply["text"] for each in attempts[1:]}) == 1
+            right = sorted((attempt for attempt in attempts if not attempt.fault), key=lambda attempt: attempt.tokens)
+            if best := next((attempt for attempt in right if not lengths.fault(attempt.tokens)), None):
+                example = Example(
+                    id=item.id,
+                    question=word(item.wording(options.prompt), options.prompt).message,
+                    images=tuple(find_image(cell, item.row.source) for cell in item.images),
+                    response=best.reply["text"],
+                    key=replace(item.key, choices=()),
+                    history=history,
+                    caption=item.row.text("caption"),
+                    verified=True,
+                )
+                traces.write(json_line(example.to_record(folder.path)))
+                totals.update(kept=1, resampled=int(best is not attempts[0]))
+            else:
+                reason = str(lengths.fault(right[-1].tokens) if right else attempts[0].fault)
+                dropped[reason] += 1
+                drops.write(json_line({"id": item.id, "reason": reason}))
+    return {**totals, "dropped": dict(dropped)}

@@ -1,0 +1,112 @@
+"""Getting replies into the run folder, from a server or from the local engine.
+
+Attempt 0 is greedy. The others are samples.
+"""
+
+from collections.abc import Collection
+from dataclasses import asdict, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Protocol
+
+from tvc.collector import Collector, fixed_settings
+from tvc.datasets.problems import Item
+from tvc.distill.plan import TeacherOptions
+from tvc.endpoint import Endpoint, Reply, user_message, with_thinking
+from tvc.errors import InputError
+from tvc.jobs import Job
+from tvc.options import DEFAULT_MAX_NEW_TOKENS, Options
+from tvc.policy import Policy
+from tvc.prompts import word
+from tvc.runs import Record
+
+if TYPE_CHECKING:
+    from tvc.model import Model
+    from tvc.models.layout import Layout
+
+
+class Teacher(Protocol):
+    fixed: Record  # the settings on which its replies depend
+
+    @property
+    def calls(self) -> int: ...
+
+    @property
+    def failure(self) -> str | None: ...
+
+    def ask(self, collector: Collector, attempts: range, ids: Collection[str] | None) -> None: ...
+
+
+def _at(options: Options, attempt: int) -> Options:
+    """The paper samples at temperature 1, unless another is given."""
+    return replace(options, temperature=(options.temperature or 1.0) if attempt else 0.0)
+
+
+class RemoteTeacher:
+    def __init__(self, teacher: TeacherOptions, options: Options, concurrency: int) -> None:
+        if options.prompt == "describe" or options.max_image_tokens:
+            raise InputError("--prompt describe and --max-image-tokens need a local teacher; leave them out.")
+        self._options, self._concurrency = options, concurrency
+        self._endpoint = Endpoint("teacher", str(teacher.teacher), str(teacher.teacher_model), teacher.max_calls)
+        # Not the URL: the same model may come back on another port.
+        self.fixed = {"teacher_model": teacher.teacher_model, **asdict(options)}
+
+    @property
+    def calls(self) -> int:
+        return self._endpoint.calls
+
+    @property
+    def failure(self) -> str | None:
+        return self._endpoint.failure
+
+    def ask(self, collector: Collector, attempts: range, ids: Collection[str] | None) -> None:
+        def call(work: tuple[Item, str]) -> None:
+            item, attempt = work
+            try:
+                problem = item.problem(self._options.prompt)
+            except InputError as error:
+                collector.fail(item, error)
+                return
+            system = [{"role": "system", "content": self._options.system}] if self._options.system else []
+            question = user_message(word(problem.question, self._options.prompt).message, problem.pictures())
+            # Streamed, because some teachers take nothing else and a long silence gets a connection closed.
+            if reply := self._endpoint.complete([*system, question], stream=True, **self._settings(int(attempt))):
+                collector.store(item, attempt, asdict(reply))
+
+        with collector.pending(list(map(str, attempts)), ids) as pending:
+            self._endpoint.each(call, ((item, name) for item, names in pending for name in names), self._concurrency)
+
+    def _settings(self, attempt: int) -> dict[str, Any]:
+        """Only what was asked for is sent, since servers refuse fields that they do not know."""
+        options, usual = _at(self._options, attempt), Options()
+        chosen = {
+            name: getattr(options, name)
+            for name in ("top_p", "top_k", "repetition_penalty")
+            if getattr(options, name) != getattr(usual, name)
+        }
+        seed = {"seed": options.seed * 1000 + attempt} if attempt else {}
+        limit = options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
+        return {"temperature": options.temperature, "max_tokens": limit, **seed, **chosen}
+
+
+class LocalTeacher:
+    def __init__(self, model: "Model", teacher: TeacherOptions, options: Options) -> None:
+        self._model, self._options, self._max_calls = model, options, teacher.max_calls
+        self.fixed = fixed_settings(model, options)
+        self.calls = 0
+        self.failure: str | None = None
+
+    def ask(self, collector: Collector, attempts: range, ids: Collection[str] | None) -> None:
+        tasks = {str(attempt): partial(self._reply, attempt) for attempt in attempts}
+        collector.collect(self._model, tasks, ids=ids, options=_at(self._options, attempts.start))
+
+    def _reply(self, attempt: int, layout: "Layout") -> Job[Record | None]:
+        from tvc.reasoner import Reasoner
+
+        if self.calls == self._max_calls:
+            self.failure = f"--max-calls {self._max_calls} was reached"
+            return None
+        self.calls += 1
+        trace = yield from Reasoner(self._model.engine, layout, Policy(), attempt).run()
+        return asdict(
+            Reply(with_thinking("", trace.text), trace.finish_reason, trace.prompt_tokens, trace.completion_tokens)
+        )

@@ -1,0 +1,198 @@
+"""An OpenAI-compatible chat server: a teacher, a judge or a captioner."""
+
+import os
+import threading
+from collections.abc import Callable, Iterable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from email.utils import parsedate_to_datetime
+from time import time
+from typing import Any, TypeVar
+
+from tvc.answers import THINK_CLOSE, THINK_OPEN
+from tvc.errors import InputError, first_line
+from tvc.images import Picture
+
+T = TypeVar("T")
+MAX_CONCURRENCY = 512
+_ATTEMPTS = 6
+_FIRST_WAIT_S, _MAX_WAIT_S = 0.5, 600
+# This many calls in a row that fail after all their attempts mean that the fault is not in the rows.
+_FAILURES_IN_A_ROW = 16
+
+
+@dataclass(frozen=True)
+class Reply:
+    text: str  # any reasoning stands first, in think tags, however the server sent it
+    finish_reason: str
+    prompt_tokens: int | None
+    completion_tokens: int | None
+
+
+class _Unfinished(Exception):
+    pass
+
+
+def check_endpoint(role: str, url: str | None, model: str | None) -> None:
+    if bool(url) != bool(model):
+        raise InputError(f"A {role} needs both --{role} URL and --{role}-model NAME; give both or neither.")
+    if url and not url.startswith(("http://", "https://")):
+        raise InputError(f"--{role} is not a URL; give one such as http://localhost:8000/v1.")
+
+
+def user_message(text: str, pictures: Iterable[Picture]) -> dict[str, Any]:
+    images = [{"type": "image_url", "image_url": {"url": picture.data_url()}} for picture in pictures]
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+
+
+def with_thinking(reasoning: str, content: str) -> str:
+    """One form for reasoning in a field of its own, in tags, or before a closing tag alone."""
+    if not reasoning.strip() and THINK_CLOSE in content:
+        reasoning, _, content = content.partition(THINK_CLOSE)
+    reasoning = reasoning.strip().removeprefix(THINK_OPEN).strip()
+    return f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{content.strip()}" if reasoning else content.strip()
+
+
+class Endpoint:
+    """Threads may share one. After a failure that no retry can mend, it makes no more calls."""
+
+    def __init__(self, role: str, url: str, model: str, max_calls: int | None = None) -> None:
+        import openai
+
+        self._model, self._max_calls = model, max_calls
+        # A variable for each role, and never OPENAI_API_KEY: that would send one provider's key to another.
+        self._key = os.environ.get(f"TVC_{role.upper()}_API_KEY", "").strip()
+        self._client = openai.OpenAI(base_url=url, api_key=self._key or "none", max_retries=0, timeout=600)
+        self._lock = threading.Lock()
+        self._stop = threading.Event()
+        self._failures_in_a_row = 0
+        self._has_answered = False
+        self.calls = 0
+        self.failure: str | None = None
+
+    @property
+    def stopped(self) -> bool:
+        return self._stop.is_set()
+
+    def stop(self, reason: str) -> None:
+        if not self.stopped:
+            self.failure = reason
+        self._stop.set()
+
+    def complete(self, messages: list[dict[str, Any]], stream: bool, **settings: Any) -> Reply | None:
+        """None if the call failed; `failure` then says why."""
+        from tenacity import Retrying, retry_if_exception, stop_after_attempt
+
+        attempts: Any = Retrying(
+            retry=retry_if_exception(_may_pass),
+            stop=stop_after_attempt(_ATTEMPTS),
+            wait=lambda state: _wait_s(state.outcome.exception() if state.outcome else None, state.attempt_number),
+            sleep=self._stop.wait,  # type: ignore[arg-type]  # a stop ends the wait
+            reraise=True,
+        )
+        try:
+            reply = attempts(self._call, messages, stream, settings)
+        except Exception as error:  # also a server that answers 200 with something else
+            self._record_failure(error)
+            return None
+        self._failures_in_a_row, self._has_answered = 0, True
+        return reply
+
+    def each(self, work: Callable[[T], object], items: Iterable[T], concurrency: int) -> None:
+        """Run `work` on threads, reading only a few items ahead."""
+
+        def guarded(item: T) -> None:
+            try:
+                work(item)
+            except BaseException as error:  # such as a full disk: a reply that cannot be stored must not be bought
+                self.stop(first_line(error))
+                raise
+
+        running: set[Future[None]] = set()
+        # On the way out, calls under way are already paid for, so they finish and are stored.
+        with ThreadPoolExecutor(concurrency) as pool:
+            try:
+                for item in items:
+                    if len(running) >= 2 * concurrency:
+                        done, running = wait(running, return_when=FIRST_COMPLETED)
+                        for future in done:
+                            future.result()
+                    if self.stopped:
+                        break
+                    running.add(pool.submit(guarded, item))
+                for future in running:
+                    future.result()
+            except BaseException as error:
+                self.stop(first_line(error))
+                raise
+
+    def _call(self, messages: list[dict[str, Any]], stream: bool, settings: dict[str, Any]) -> Reply | None:
+        with self._lock:
+            if self.calls == self._max_calls:
+                self.stop(f"--max-calls {self._max_calls} was reached")
+            if self.stopped:
+                return None
+            self.calls += 1
+        streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
+        # As `extra_body`, the client sends the fields as they are, without walking through every image's base64.
+        body = {"messages": messages, **streaming, **settings}
+        create: Any = self._client.chat.completions.with_streaming_response.create
+        with create(model=self._model, messages=[], stream=stream, extra_body=body) as response:
+            if "event-stream" in response.headers.get("content-type", ""):
+                return _assemble((chunk.to_dict(warnings=False) for chunk in response.parse()), "delta")
+            return _assemble([response.json()], "message")
+
+    def _record_failure(self, error: Exception) -> None:
+        import openai
+
+        message = first_line(error).replace(self._key, "***") if self._key else first_line(error)
+        self._failures_in_a_row += 1
+        hopeless = getattr(error, "status_code", None) in (401, 402, 403, 404) or _is_out_of_quota(error)
+        unreachable = type(error) is openai.APIConnectionError and not self._has_answered
+        if hopeless or unreachable or self._failures_in_a_row >= _FAILURES_IN_A_ROW:
+            self.stop(message[:300])
+        elif not self.stopped:
+            self.failure = message[:300]
+
+
+def _assemble(chunks: Iterable[dict[str, Any]], field: str) -> Reply:
+    reasoning, content = [], []
+    usage: dict[str, int] = {}
+    finish_reason = None
+    try:
+        for chunk in chunks:
+            usage = chunk.get("usage") or usage
+            for choice in chunk["choices"][:1] if field == "message" else (chunk.get("choices") or [])[:1]:
+                part = choice.get(field) or {}
+                reasoning.append(part.get("reasoning") or part.get("reasoning_content") or "")
+                content.append(part.get("content") or "")
+                finish_reason = choice.get("finish_reason") or finish_reason or ("stop" if field == "message" else None)
+    except Exception as error:  # a broken connection is reported by whichever HTTP library the client uses
+        if not finish_reason:
+            raise _Unfinished(f"the reply broke off ({first_line(error)})") from error
+    if not finish_reason:
+        raise _Unfinished("the reply ended without a finish reason")
+    text = with_thinking("".join(reasoning), "".join(content))
+    return Reply(text, finish_reason, usage.get("prompt_tokens"), usage.get("completion_tokens"))
+
+
+def _is_out_of_quota(error: BaseException) -> bool:
+    return "insufficient_quota" in (getattr(error, "code", None), getattr(error, "type", None))
+
+
+def _may_pass(error: BaseException) -> bool:
+    import openai
+
+    status = getattr(error, "status_code", 0)
+    passing = isinstance(error, _Unfinished | openai.APIConnectionError) or status in (408, 409, 429) or status >= 500
+    return passing and not _is_out_of_quota(error)
+
+
+def _wait_s(error: BaseException | None, attempt: int) -> float:
+    """What `Retry-After` asks for, in seconds or as a date; else twice as long each time."""
+    asked = getattr(getattr(error, "response", None), "headers", {}).get("retry-after", "")
+    with suppress(ValueError):
+        seconds = float(asked) if asked[:1].isdigit() else parsedate_to_datetime(asked).timestamp() - time()
+        return min(max(seconds, 0), _MAX_WAIT_S)
+    return _FIRST_WAIT_S * 2 ** (attempt - 1)

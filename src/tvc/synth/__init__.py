@@ -1,0 +1,1 @@
+"""Drawn problems with exact answers and worked traces, for running the pipeline without a teacher."""

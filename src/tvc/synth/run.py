@@ -1,0 +1,86 @@
+"""`synth`: problems, their images and their worked traces."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import asdict
+from itertools import accumulate, count, islice
+from random import Random
+from typing import Any, get_args
+
+from tvc.datasets.source import DataPath
+from tvc.datasets.traces import Example
+from tvc.grading.key import AnswerKey
+from tvc.options import check_count
+from tvc.progress import progress_bar
+from tvc.runs import RunFolder, json_line, replacing
+from tvc.synth.plan import Plan, Split
+from tvc.synth.scenes import KINDS, Scene, Step
+
+MAX_PROBLEMS = 10_000_000
+
+
+def synth(count: int, out: DataPath, plan: Plan | None = None) -> dict[str, Any]:
+    """Write `count` problems to the folder `out`. Images that are already there are not drawn again."""
+    plan = plan or Plan()
+    check_count("count", count, 1, MAX_PROBLEMS)
+    with RunFolder(out, "synth", asdict(plan), "problems.jsonl") as folder:
+        (folder.path / "images").mkdir(exist_ok=True)
+        images, previous = 0, ""
+        with (
+            replacing(folder.path / "problems.jsonl") as problems,
+            replacing(folder.path / "traces.jsonl") as traces,
+            progress_bar("Drawing", count) as bar,
+        ):
+            for number, (scene, name, steps) in enumerate(islice(_problems(plan), count)):
+                if not (path := folder.path / "images" / f"{name}.png").exists():
+                    with replacing(path, binary=True) as file:
+                        scene.image().save(file, "PNG", compress_level=3)
+                images, previous = images + (name != previous), name
+                answer = str(sum(step.sign * step.digit for step in steps))
+                example = Example(
+                    id=f"{plan.split}-{plan.seed}-{number}",
+                    question=scene.question(steps),
+                    images=(path,),
+                    response=_worked(scene, steps),
+                    key=AnswerKey((answer,)),
+                    caption=scene.caption(),
+                    verified=True,
+                )
+                record = example.to_record(folder.path)
+                traces.write(json_line(record))
+                asked = {name: record[name] for name in ("id", "question", "answer", "caption")}
+                details = {"image": record["images"][0], "cluster": name, "kind": scene.noun, "steps": len(steps)}
+                problems.write(json_line(asked | details))
+                bar.update()
+    return {"problems": count, "images": images, "split": plan.split}
+
+
+def _problems(plan: Plan) -> Iterator[tuple[Scene, str, list[Step]]]:
+    """(scene, its image's name, a question's steps), for ever."""
+    kinds, splits = list(KINDS.values()), get_args(Split)
+    for number in count():
+        chance = Random(f"{plan.seed} {plan.split} {number}")
+        while True:
+            scene = kinds[number % len(kinds)](chance)
+            # The caption tells all that is drawn. Since it decides the split, no picture can be in two.
+            name = hashlib.sha256(scene.caption().encode()).hexdigest()[:20]
+            if splits[int(name, 16) % len(splits)] == plan.split:
+                break
+        questions: dict[str, list[Step]] = {}
+        for _ in range(20 * plan.questions_per_image):
+            if len(questions) < plan.questions_per_image:
+                steps = scene.steps(chance, plan.steps)
+                questions[scene.question(steps)] = steps
+        yield from ((scene, name, steps) for steps in questions.values())
+
+
+def _worked(scene: Scene, steps: list[Step]) -> str:
+    """With a reflection point half way, where `curate` will put its look."""
+    totals = list(accumulate(step.sign * step.digit for step in steps))
+    lines = [f"I will read the {scene.noun} one value at a time and keep a running total."]
+    for index, step in enumerate(steps):
+        if index == len(steps) // 2:
+            lines.append(f"Wait, the next values need a fresh reading of the {scene.noun}.")
+        sum_so_far = f"{totals[index - 1]} {'+' if step.sign > 0 else '-'} {step.digit} = " if index else ""
+        lines.append(f"{step.reading} {step.digit}. The total is now {sum_so_far}{totals[index]}.")
+    return "\n".join([*lines, f"The answer is {totals[-1]}."])
