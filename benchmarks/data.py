@@ -19,15 +19,25 @@ app = cyclopts.App()
 
 
 @app.command
-def distill(*, count: int = 1000):
-    """The teacher is nearly always wrong, so each problem takes nine calls."""
+def distill(*, count: int = 1000, samples: int = 8):
+    """The teacher is nearly always wrong, so each problem takes 1 + `samples` calls."""
     from servers import chat_server
 
     reply = {"reasoning": " ".join(f"Step {step} reads one value." for step in range(60)), "content": "\\boxed{0}"}
     with tempfile.TemporaryDirectory() as scratch, chat_server(lambda _: reply) as server:
         server.requests = deque(maxlen=0)
         run_process("-m", "tvc", "synth", "--count", count, "--out", Path(scratch, "drawn"))
-        options = ["--teacher", server.url, "--teacher-model", "instant", "--out", Path(scratch, "run"), "--json"]
+        options = [
+            "--teacher",
+            server.url,
+            "--teacher-model",
+            "instant",
+            "--samples",
+            samples,
+            "--out",
+            Path(scratch, "run"),
+            "--json",
+        ]
         output, seconds, mebibytes = run_process("-m", "tvc", "distill", Path(scratch, "drawn"), *options)
     calls = json.loads(output)["calls"]
     print_table(["calls", "seconds", "calls a second", "peak MiB"], [(calls, seconds, calls / seconds, mebibytes)])

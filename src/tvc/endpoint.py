@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from tvc.answers import THINK_CLOSE, THINK_OPEN
 from tvc.errors import InputError, first_line
-from tvc.images import Picture
+from tvc.images import upload_url
 
 T = TypeVar("T")
 MAX_CONCURRENCY = 512
@@ -41,8 +41,9 @@ def check_endpoint(role: str, url: str | None, model: str | None) -> None:
         raise InputError(f"--{role} is not a URL; give one such as http://localhost:8000/v1.")
 
 
-def user_message(text: str, pictures: Iterable[Picture]) -> dict[str, Any]:
-    images = [{"type": "image_url", "image_url": {"url": picture.data_url()}} for picture in pictures]
+def user_message(text: str, files: Iterable[tuple[str, bytes]]) -> dict[str, Any]:
+    """`files` are each image's name and bytes."""
+    images = [{"type": "image_url", "image_url": {"url": upload_url(content, name)}} for name, content in files]
     return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
@@ -128,6 +129,8 @@ class Endpoint:
                 raise
 
     def _call(self, messages: list[dict[str, Any]], stream: bool, settings: dict[str, Any]) -> Reply | None:
+        import openai
+
         with self._lock:
             if self.calls == self._max_calls:
                 self.stop(f"--max-calls {self._max_calls} was reached")
@@ -140,7 +143,7 @@ class Endpoint:
         create: Any = self._client.chat.completions.with_streaming_response.create
         with create(model=self._model, messages=[], stream=stream, extra_body=body) as response:
             if "event-stream" in response.headers.get("content-type", ""):
-                return _assemble((chunk.to_dict(warnings=False) for chunk in response.parse()), "delta")
+                return _assemble(response.parse(to=openai.Stream[object]), "delta")
             return _assemble([response.json()], "message")
 
     def _record_failure(self, error: Exception) -> None:

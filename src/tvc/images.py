@@ -34,17 +34,6 @@ class Picture:
     def pixels(self) -> Image.Image:
         return _decode(self.content, self.name) if isinstance(self.content, bytes) else self.content
 
-    def data_url(self) -> str:
-        """These very pixels, for a server, which might drop the transparency or the orientation of the file."""
-        if isinstance(self.content, bytes):
-            file = Image.open(io.BytesIO(self.content))
-            # A PNG's EXIF can follow its pixels, and asking for it would decode them.
-            has_exif = b"eXIf" in self.content if file.format == "PNG" else "exif" in file.info
-            if file.format in ("PNG", "JPEG") and file.mode == "RGB" and not (has_exif or file.has_transparency_data):
-                return data_url(Image.MIME[file.format], self.content)
-        self.pixels().save(buffer := io.BytesIO(), "PNG", compress_level=1)
-        return data_url("image/png", buffer.getvalue())
-
     def blank(self) -> "Picture":
         """A white picture of the same size: the control for what an image's tokens do by their mere presence."""
         return load_picture(Image.new("RGB", self.size, "white"))
@@ -74,6 +63,17 @@ def load_picture(source: ImageSource, name: str = "in memory") -> Picture:
     return Picture(digest.hexdigest(), pixels.size, name, content if isinstance(content, bytes) else pixels)
 
 
+def upload_url(content: bytes, name: str) -> str:
+    """A file's pixels as we see them, for a server, which might drop its transparency or its orientation."""
+    pixels, file = _decode(content, name), Image.open(io.BytesIO(content))
+    # A PNG's EXIF can follow its pixels, and asking for it would decode them again.
+    has_exif = b"eXIf" in content if file.format == "PNG" else bool(file.getexif())
+    if file.format in ("PNG", "JPEG") and file.mode == "RGB" and not (has_exif or file.has_transparency_data):
+        return data_url(Image.MIME[file.format], content)
+    pixels.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    return data_url("image/png", buffer.getvalue())
+
+
 def read_file(source: str | os.PathLike[str]) -> bytes:
     name = os.fspath(source)[:300]
     if name.startswith(("http://", "https://")):
@@ -99,7 +99,9 @@ def _decode(content: bytes | Image.Image, name: str) -> Image.Image:
                 raise Image.DecompressionBombError
             if 0 in image.size:
                 raise ValueError("it has no pixels")
-            return _on_white(_eight_bit(ImageOps.exif_transpose(image)))
+            # In place saves a copy, but the caller's own image must be left alone.
+            image = ImageOps.exif_transpose(image, in_place=image is not content) or image  # type: ignore[call-overload]
+            return _on_white(_eight_bit(image))
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:

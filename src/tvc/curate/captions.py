@@ -7,7 +7,7 @@ from typing import Any
 from tvc.answers import THINK_CLOSE
 from tvc.curate.plan import Plan
 from tvc.endpoint import Endpoint, user_message
-from tvc.images import load_picture
+from tvc.images import read_file
 from tvc.options import ModelOptions
 from tvc.runs import Journal
 from tvc.sentences import split_sentences
@@ -56,7 +56,8 @@ class Captioner:
 
     def _ask_server(self, image: tuple[str, Path | bytes]) -> None:
         assert self._endpoint
-        message = user_message(_REQUEST, [load_picture(image[1])])
+        content = image[1] if isinstance(image[1], bytes) else read_file(image[1])
+        message = user_message(_REQUEST, [("to be captioned", content)])
         if reply := self._endpoint.complete(
             [message], stream=True, temperature=0, max_tokens=_MAX_TOKENS_WITH_THINKING
         ):

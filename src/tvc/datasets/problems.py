@@ -47,14 +47,16 @@ class Item:
         wanted = self.instruction and prompt in (None, "describe")
         return f"{self.question}\n{self.instruction}" if wanted else self.question
 
+    def files(self) -> list[tuple[str, bytes]]:
+        return [read_image(cell, self.row.source) for cell in self.images]
+
     def problem(self, prompt: str | None) -> Problem:
         """Reads and decodes the images, so it may raise `InputError`."""
-        files = (read_image(cell, self.row.source) for cell in self.images)
-        return Problem(self.wording(prompt), [load_picture(content, name) for name, content in files])
+        return Problem(self.wording(prompt), [load_picture(content, name) for name, content in self.files()])
 
     def fingerprint(self, prompt: str | None) -> str:
         """Changes with anything that the model would be shown."""
-        files = [hashlib.sha256(read_image(cell, self.row.source)[1]).hexdigest() for cell in self.images]
+        files = [hashlib.sha256(content).hexdigest() for _, content in self.files()]
         return hashlib.sha256(repr((self.wording(prompt), files)).encode()).hexdigest()[:32]
 
 

@@ -3,9 +3,11 @@
 Attempt 0 is greedy. The others are samples.
 """
 
-from collections.abc import Collection
+import threading
+from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
-from functools import partial
+from functools import cache, partial
+from itertools import chain, starmap
 from typing import TYPE_CHECKING, Any, Protocol
 
 from tvc.collector import Collector, fixed_settings
@@ -59,21 +61,33 @@ class RemoteTeacher:
         return self._endpoint.failure
 
     def ask(self, collector: Collector, attempts: range, ids: Collection[str] | None) -> None:
-        def call(work: tuple[Item, str]) -> None:
-            item, attempt = work
+        def call(work: tuple[Item, str, Callable[[], list[Record]]]) -> None:
+            item, attempt, messages = work
             try:
-                problem = item.problem(self._options.prompt)
+                # Streamed, because some teachers take nothing else and a long silence gets a connection closed.
+                reply = self._endpoint.complete(messages(), stream=True, **self._settings(int(attempt)))
             except InputError as error:
                 collector.fail(item, error)
                 return
-            system = [{"role": "system", "content": self._options.system}] if self._options.system else []
-            question = user_message(word(problem.question, self._options.prompt).message, problem.pictures())
-            # Streamed, because some teachers take nothing else and a long silence gets a connection closed.
-            if reply := self._endpoint.complete([*system, question], stream=True, **self._settings(int(attempt))):
+            if reply:
                 collector.store(item, attempt, asdict(reply))
 
+        def calls(item: Item, names: list[str]) -> list[tuple[Item, str, Callable[[], list[Record]]]]:
+            once, lock = cache(partial(self._messages, item)), threading.Lock()
+
+            def messages() -> list[Record]:
+                with lock:  # a problem's samples start together, and one of them decodes its images
+                    return once()
+
+            return [(item, name, messages) for name in names]
+
         with collector.pending(list(map(str, attempts)), ids) as pending:
-            self._endpoint.each(call, ((item, name) for item, names in pending for name in names), self._concurrency)
+            self._endpoint.each(call, chain.from_iterable(starmap(calls, pending)), self._concurrency)
+
+    def _messages(self, item: Item) -> list[Record]:
+        prompt, system = self._options.prompt, self._options.system
+        question = user_message(word(item.wording(prompt), prompt).message, item.files())
+        return [{"role": "system", "content": system}, question] if system else [question]
 
     def _settings(self, attempt: int) -> dict[str, Any]:
         """Only what was asked for is sent, since servers refuse fields that they do not know."""
