@@ -2,7 +2,7 @@ import json
 import re
 
 import pytest
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from oracle import noise_image
 from test_datasets import jsonl
@@ -15,8 +15,10 @@ from tvc.cli.main import run
 from tvc.curate.editing import look_offsets, prune_reflections
 from tvc.curate.plan import Plan
 from tvc.curate.run import curate
+from tvc.curate.sharegpt import ShareGpt
 from tvc.datasets.problems import ProblemSet
 from tvc.datasets.source import DataOptions
+from tvc.datasets.traces import read_examples
 from tvc.grading.rules import grade
 from tvc.policy.triggers import REFLECTION_MARKER
 from tvc.synth import plan as drawing
@@ -85,6 +87,7 @@ def test_pruning_takes_only_the_words_of_the_latest_markers():
     assert prune_reflections(text, 6)[0] == text
     assert prune_reflections(text, 3)[0] == "Wait, one. Hmm, two. Let me check three. The sum is 4. x = 5."
     assert prune_reflections(text, 0) is None
+    assert prune_reflections("Wait, dx = 2. Hmm, abc + 3 is it.", 0)[0] == "dx = 2. abc + 3 is it."
 
 
 # ¦ marks every place where a look must not fall.
@@ -153,6 +156,38 @@ def test_sharegpt_goes_out_and_comes_back_and_look_alikes_stay_text(curated, tmp
     assert curated(tmp_path / "out", out="twice")[1] == first
     with pytest.raises(InputError, match="overwrite"):
         curated(tmp_path / "out")
+
+
+def test_captions_survive_the_export_and_can_be_left_out(curated, tmp_path):
+    _, first = curated([row("a", caption="Bars.")])
+    assert curated(tmp_path / "out/sharegpt.json", out="again")[1] == first
+    assert curated([row("a", caption="Bars.")], captioner="none")[1][0]["looks"][0]["caption"] == ""
+
+
+def test_images_inside_a_question_keep_their_places_by_number(curated):
+    turns = [{"from": "human", "value": "A. <image> B. <image>"}, {"from": "gpt", "value": CHAIN}]
+    assert (
+        curated([{"conversations": turns, "images": ["0.png", "1.png"]}])[1][0]["question"]
+        == "A. [image 1] B. [image 2]"
+    )
+
+
+ANY = st.recursive(
+    st.none() | st.integers(-1, 9) | st.sampled_from(["", "<image>", "human", "gpt", "user", "0.png", CHAIN]),
+    lambda inner: (
+        st.lists(inner, max_size=3)
+        | st.dictionaries(st.sampled_from(["from", "value", "role", "text", "text_offset", "bridge", "images"]), inner)
+    ),
+    max_leaves=8,
+)
+
+
+@given(st.dictionaries(st.sampled_from(["id", "conversations", "images", "looks", "history", "format_version"]), ANY))
+def test_any_row_is_an_example_or_is_named(fields):
+    rows = [{"question": "Q", "response": CHAIN, "format_version": 1} | fields]
+    assume(not isinstance(rows[0]["format_version"], int) or rows[0]["format_version"] <= 1)
+    ((_, example),) = read_examples(rows, DataOptions())
+    assert "index 0" in str(example) if isinstance(example, InputError) else ShareGpt([]).record(example, [])
 
 
 def test_a_json_list_too_long_to_hold_is_streamed(curated, tmp_path, monkeypatch):

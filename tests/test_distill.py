@@ -83,7 +83,8 @@ def test_reasoning_in_any_field_gives_the_same_record_from_a_teacher_that_only_s
     [
         ({"content": "\\boxed{1}", "finish_reason": "length"}, "truncated"),
         ({"content": "It is tall. " * 90 + "\\boxed{1}"}, "loop"),
-        ({"content": "\\boxed{2}"}, "wrong"),
+        ({"content": "\\boxed{2}", "finish_reason": "eos"}, "wrong"),
+        ({"reasoning": "\\boxed{1}", "content": ""}, "unanswered"),
     ],
 )
 def test_a_bad_reply_is_never_kept(teach, reply, reason):
@@ -115,6 +116,23 @@ def test_a_wrong_key_or_name_or_a_spent_quota_stops_new_calls_at_once(teach, ser
     assert (summary["pending"], summary["complete"]) == (40, False)
     assert str(refusal["status"]) in summary["teacher_failure"]
     assert len(server.requests) <= 3
+
+
+def test_rows_that_are_always_refused_never_block_the_others(teach):
+    def picky(request):
+        return {"status": 400} if 0 < asked(request)[0] < 30 else solve(request)
+
+    teach(picky, count=1)
+    summary = teach(picky, count=34, judge=JudgeOptions(concurrency=1))
+    assert (summary["kept"], summary["pending"]) == (5, 29)
+
+
+def test_equal_rows_are_paid_for_once(server, tmp_path):
+    write_problems(tmp_path, [])
+    rows, server.answer = [{"question": "<b>0", "image": tmp_path / "0.png", "answer": 1}] * 3, solve
+    teacher = TeacherOptions(teacher=server.url, teacher_model="any")
+    summary = distill(rows, tmp_path / "run", teacher=teacher, lengths=ANY_LENGTH)
+    assert (summary["calls"], summary["kept"]) == (1, 3)
 
 
 def test_a_full_disk_stops_new_calls_at_once(teach, server, monkeypatch):

@@ -70,8 +70,13 @@ class Collector:
     def failed(self) -> list[Record]:
         return [{"id": identifier, "error": error} for identifier, error in self.failures.items()]
 
+    @property
+    def has_records(self) -> bool:
+        return bool(self._offsets)
+
     def count_missing(self, tasks: Collection[str], ids: Collection[str] | None = None) -> int:
-        return sum(len(self._missing(identifier, tasks)) for identifier in (self._fingerprints if ids is None else ids))
+        distinct = {self._fingerprints[name]: name for name in (self._fingerprints if ids is None else ids)}
+        return sum(len(self._missing(identifier, tasks)) for identifier in distinct.values())
 
     @contextmanager
     def pending(
@@ -80,10 +85,21 @@ class Collector:
         """Each problem (of `ids`, if given) with the tasks that it still lacks. Progress follows `store`."""
         wanted = self._fingerprints if ids is None else ids
         total, missing = len(wanted) * len(tasks), self.count_missing(tasks, ids)
-        items = (item for item in (self._problems if missing else ()) if item.id in wanted)
+        first_ids: dict[str, str] = {}
+        twins: dict[str, str] = {}  # rows that show the model the same thing run once
+
+        def lacking() -> Iterator[tuple[Item, list[str]]]:
+            for item in self._problems if missing else ():
+                if item.id in wanted and (names := self._missing(item.id, tasks)):
+                    if (first := first_ids.setdefault(self._fingerprints[item.id], item.id)) == item.id:
+                        yield item, names
+                    else:
+                        twins[item.id] = first
+
         self._clock = time.perf_counter()
         with progress_bar("Reasoning", total, total - missing) as self._bar:
-            yield ((item, names) for item in items if (names := self._missing(item.id, tasks)))
+            yield lacking()
+        self.failures |= {twin: self.failures[first] for twin, first in twins.items() if first in self.failures}
 
     def store(self, item: Item, task: str, content: Record) -> Record:
         with self._lock:

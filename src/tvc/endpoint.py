@@ -12,10 +12,10 @@ from typing import Any, TypeVar
 
 from tvc.answers import THINK_CLOSE, THINK_OPEN
 from tvc.errors import InputError, first_line
-from tvc.images import upload_url
 
 T = TypeVar("T")
 MAX_CONCURRENCY = 512
+_NATURAL_ENDS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
 _ATTEMPTS = 6
 _FIRST_WAIT_S, _MAX_WAIT_S = 0.5, 600
 # This many calls in a row that fail after all their attempts mean that the fault is not in the rows.
@@ -43,6 +43,8 @@ def check_endpoint(role: str, url: str | None, model: str | None) -> None:
 
 def user_message(text: str, files: Iterable[tuple[str, bytes]]) -> dict[str, Any]:
     """`files` are each image's name and bytes."""
+    from tvc.images import upload_url  # like `openai`, too slow an import for `tvc --help`
+
     images = [{"type": "image_url", "image_url": {"url": upload_url(content, name)}} for name, content in files]
     return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
@@ -64,11 +66,12 @@ class Endpoint:
         self._model, self._max_calls = model, max_calls
         # A variable for each role, and never OPENAI_API_KEY: that would send one provider's key to another.
         self._key = os.environ.get(f"TVC_{role.upper()}_API_KEY", "").strip()
-        self._client = openai.OpenAI(base_url=url, api_key=self._key or "none", max_retries=0, timeout=600)
+        timeout = openai.Timeout(300, connect=10)
+        self._client = openai.OpenAI(base_url=url, api_key=self._key or "none", max_retries=0, timeout=timeout)
         self._lock = threading.Lock()
         self._stop = threading.Event()
         self._failures_in_a_row = 0
-        self._has_answered = False
+        self.has_answered = False  # then a refusal is about one request, and not about all
         self.calls = 0
         self.failure: str | None = None
 
@@ -97,7 +100,7 @@ class Endpoint:
         except Exception as error:  # also a server that answers 200 with something else
             self._record_failure(error)
             return None
-        self._failures_in_a_row, self._has_answered = 0, True
+        self._failures_in_a_row, self.has_answered = 0, True
         return reply
 
     def each(self, work: Callable[[T], object], items: Iterable[T], concurrency: int) -> None:
@@ -150,9 +153,10 @@ class Endpoint:
         import openai
 
         message = first_line(error).replace(self._key, "***") if self._key else first_line(error)
-        self._failures_in_a_row += 1
-        hopeless = getattr(error, "status_code", None) in (401, 402, 403, 404) or _is_out_of_quota(error)
-        unreachable = type(error) is openai.APIConnectionError and not self._has_answered
+        status = getattr(error, "status_code", None)
+        self._failures_in_a_row += not (self.has_answered and status in (400, 413, 422))
+        hopeless = status in (401, 402, 403, 404) or _is_out_of_quota(error)
+        unreachable = isinstance(error, openai.APIConnectionError) and not self.has_answered
         if hopeless or unreachable or self._failures_in_a_row >= _FAILURES_IN_A_ROW:
             self.stop(message[:300])
         elif not self.stopped:
@@ -172,10 +176,13 @@ def _assemble(chunks: Iterable[dict[str, Any]], field: str) -> Reply:
                 content.append(part.get("content") or "")
                 finish_reason = choice.get("finish_reason") or finish_reason or ("stop" if field == "message" else None)
     except Exception as error:  # a broken connection is reported by whichever HTTP library the client uses
+        if _is_out_of_quota(error):
+            raise
         if not finish_reason:
             raise _Unfinished(f"the reply broke off ({first_line(error)})") from error
-    if not finish_reason:
-        raise _Unfinished("the reply ended without a finish reason")
+    if not finish_reason or finish_reason in ("error", "abort"):
+        raise _Unfinished(f"the reply ended with the finish reason {finish_reason}")
+    finish_reason = "stop" if finish_reason.lower() in _NATURAL_ENDS else finish_reason
     text = with_thinking("".join(reasoning), "".join(content))
     return Reply(text, finish_reason, usage.get("prompt_tokens"), usage.get("completion_tokens"))
 

@@ -33,13 +33,8 @@ class Reasoner:
         emit: Callable[[Event], None] = _ignore,
     ) -> None:
         layout.check_fits(engine.context_length)
-        self._engine, self._layout, self._policy, self._sample, self._emit = (
-            engine,
-            layout,
-            policy,
-            sample,
-            emit,
-        )
+        self._engine, self._layout, self._policy = engine, layout, policy
+        self._sample, self._emit = sample, emit
         self._watcher = Watcher(policy)
         self._reader = Reader(layout, self._watcher, emit)
         self._budget = layout.options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS

@@ -37,7 +37,8 @@ def split_question(words: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
 def exit_status(summary: dict[str, Any]) -> int:
     """Says why a job is incomplete, if it is."""
     if failed := summary.get("failed"):
-        note(f"tvc: Incomplete: {len(failed)} of the problems could not run. The first: {failed[0]['error']}")
+        count = summary.get("unusable", len(failed))
+        note(f"tvc: Incomplete: {count:,} of the problems could not run. The first: {failed[0]['error']}")
     for role in ("teacher", "judge", "captioner"):
         if not summary["complete"] and (cause := summary.get(f"{role}_failure")):
             note(f"tvc: Incomplete: calls to the {role} stopped or failed ({cause}); run again to do what is left.")

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tvc.answers import THINK_CLOSE
+from tvc.answers import THINK_CLOSE, THINK_OPEN
 from tvc.curate.plan import Plan
 from tvc.endpoint import Endpoint, user_message
 from tvc.images import read_file
@@ -21,6 +21,7 @@ class Captioner:
     def __init__(self, plan: Plan, journal: Journal) -> None:
         self._plan, self._journal = plan, journal
         self._endpoint: Endpoint | None = None
+        self._unusable: str | None = None
         if plan.captioner_model:
             self._endpoint = Endpoint("captioner", str(plan.captioner), plan.captioner_model)
             self._name = plan.captioner_model
@@ -33,12 +34,13 @@ class Captioner:
 
     @property
     def failure(self) -> str | None:
-        return self._endpoint.failure if self._endpoint else None
+        return (self._endpoint.failure if self._endpoint else None) or self._unusable
 
     def write_missing(self, images: dict[str, Path | bytes]) -> None:
         """`images` are by the digest of their pixels."""
         missing = [(digest, source) for digest, source in images.items() if digest not in self._offsets]
         if self._endpoint:
+            self._endpoint.has_answered |= bool(self._offsets)
             self._endpoint.each(self._ask_server, missing, self._plan.concurrency)
             return
         for start in range(0, len(missing), 64):
@@ -67,4 +69,7 @@ class Captioner:
         caption = text.rpartition(THINK_CLOSE)[2].strip()
         if finish_reason != "stop":  # its whole sentences, each once
             caption = " ".join(dict.fromkeys(split_sentences(caption)[:-1]))
+        if not caption or THINK_OPEN in caption:
+            self._unusable = "a reply held no caption"
+            return
         self._offsets[digest] = self._journal.append({"image": digest, "captioner": self._name, "caption": caption})

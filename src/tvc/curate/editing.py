@@ -14,6 +14,8 @@ _INTERJECTION = re.compile(
     r"|on second thought)(?:[,.!:…]+ *| +[-–—] +)|(?:等等|等一下)[，。！]",
     re.IGNORECASE,
 )
+# A word to capitalise, and not a variable as in "dx = 2".
+_PLAIN_OPENING = re.compile(r"(?:[a-z]{3,}|[ai]|an|as|at|by|do|if|in|is|it|my|no|on|so|to|we)(?:[',]| [a-zA-Z]{2})")
 _LEAD_IN = re.compile(r"[.!?。！？]?[\s*_#>-]*")
 # After full stops, and between paragraphs, where what follows starts like a sentence.
 _BREAK = re.compile(r"(?:[.!?][\"'”’)*_]*(?=\s+(?:[*#>-]+ ?|\d+\. )*[A-Z])|[。！？]|(?<=\S)(?=\n\s*\n[*# ]*[A-Z]))")
@@ -44,7 +46,7 @@ def prune_reflections(text: str, cap: int) -> tuple[str, list[tuple[int, int]]] 
     if len(spans) < excess:
         return None
     for start, end in spans:
-        opens_with_a_word = re.match(r"[a-z]{2,}\b(?![(_^=])|[ai] [a-z]{2}", text[end : end + 40])
+        opens_with_a_word = _PLAIN_OPENING.match(text, end)
         text = text[:start] + (text[end].upper() + text[end + 1 :] if opens_with_a_word else text[end:])
     return None if spans and len(REFLECTION_MARKER.findall(text)) > cap else (text, spans[::-1])
 

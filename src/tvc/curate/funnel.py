@@ -96,8 +96,9 @@ class Funnel:
         if reason := self._fault(example, tokens, digests, within_cap):
             return Outcome(name, reason=reason, tokens=tokens)
         if example.images and not example.looks:
+            caption = "" if self._plan.captioner == "none" else example.caption
             offsets = look_offsets(example.response, self._plan.looks)
-            example = replace(example, looks=tuple(Revisit(offset, example.caption) for offset in offsets))
+            example = replace(example, looks=tuple(Revisit(offset, caption) for offset in offsets))
         return Outcome(name, example, tokens=tokens, digests=digests, pruned=bool(pruned and pruned[1]))
 
     def _fault(self, example: Example, tokens: int, digests: tuple[str, ...], within_cap: bool) -> str | None:

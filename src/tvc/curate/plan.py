@@ -16,7 +16,8 @@ class Plan:
         keep_wrong: Keep a trace even if its final answer contradicts its gold answer.
         looks: Looks to add to each trace, evenly spaced.
         captioner: Describes the image after each look: the URL of an OpenAI-compatible server, whose key is read
-            from TVC_CAPTIONER_API_KEY, or a local model. The default is the `caption` column, if there is one.
+            from TVC_CAPTIONER_API_KEY, or a local model. The default is the `caption` column, if there is one;
+            `none` leaves captions out.
         captioner_model: The captioner's model name on that server.
         concurrency: Requests to the captioner at once.
         max_image_tokens: A local captioner's budget for each image.

@@ -56,7 +56,7 @@ def curate(
             "data": str(traces) if isinstance(traces, str | Path) else "the given rows",
         }
         folder.describe(**described, **settings)
-        captioner = Captioner(plan, folder.work) if plan.captioner else None
+        captioner = Captioner(plan, folder.work) if plan.captioner not in (None, "none") else None
         outcomes = chain.from_iterable(_captioned(window, captioner) for window in funnel.windows(chain(first, rows)))
         summary, token_counts, samples = _write(folder, outcomes, ShareGpt(chat.control_tokens))
         summary = described | summary
@@ -110,7 +110,7 @@ def _write(
 ) -> tuple[Record, dict[str, list[int]], list[Example]]:
     """(summary, token counts by fate, samples)."""
     dropped: Counter[str] = Counter()
-    totals = Counter(kept=0, with_looks=0, with_captions=0, pruned=0)
+    totals = Counter(kept=0, with_looks=0, with_captions=0, pruned=0, unusable=0)
     token_counts: dict[str, list[int]] = {"kept": [], "dropped": []}
     failed: list[Record] = []
     samples: list[Example] = []
@@ -128,6 +128,7 @@ def _write(
             if not (example := outcome.example):
                 dropped[str(outcome.reason)] += 1
                 drops.write(json_line({"id": outcome.id, "reason": outcome.reason, "detail": outcome.detail}))
+                totals["unusable"] += bool(outcome.detail)
                 if outcome.detail and len(failed) < _NAMED_FAILURES:
                     failed.append({"id": outcome.id, "error": outcome.detail})
                 continue

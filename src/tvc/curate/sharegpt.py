@@ -38,7 +38,8 @@ class ShareGpt:
         turns.append(("human", IMAGE_MARKER * with_question + self._as_text(example.question)))
         turns.append(("gpt", reply + self._as_text(example.response[start:])))
         conversation = [{"from": speaker, "value": text} for speaker, text in turns]
-        return {"id": example.id, "conversations": conversation, "images": image_paths * (1 + len(example.looks))}
+        images, caption = image_paths * (1 + len(example.looks)), example.looks[0].caption if example.looks else ""
+        return {"id": example.id, "conversations": conversation, "images": images, "caption": self._as_text(caption)}
 
     def _as_text(self, text: str) -> str:
         """ShareGPT has no way to escape a marker, so a look-alike gets a space."""

@@ -112,36 +112,41 @@ def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Examp
     for number, row in enumerate(source, 1):
         if options.limit and number > options.limit:
             return
-        if (row.number("format_version") or 0) > FORMAT_VERSION:
+        if isinstance(version := row.cells.get("format_version"), int) and version > FORMAT_VERSION:
             raise row.error("written by a newer tvc; upgrade tvc.")
-        if row.cells.keys().isdisjoint((*RESPONSE_COLUMNS, *_CONVERSATION_COLUMNS)):
+        if number == 1 and row.cells.keys().isdisjoint((*RESPONSE_COLUMNS, *_CONVERSATION_COLUMNS)):
             raise row.error(f"no response (its columns are {', '.join(row.cells)}); map one with --columns response=X.")
-        identifier = row.text(*ID_COLUMNS) or str(number)
-        benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower(), CUSTOM)
+        identifier = str(row.first(*ID_COLUMNS) if row.first(*ID_COLUMNS) is not None else number)
         try:
+            benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower(), CUSTOM)
             key = read_key(row, benchmark, options.metric)
             images = tuple(find_image(cell, row.source) for cell in image_cells(row))
             read = _from_sharegpt if row.first(*_CONVERSATION_COLUMNS) else _from_columns
-            yield identifier, read(row, identifier, key, images)
+            example: Example | BadExample = read(row, identifier, key, images)
         except BadExample as error:
-            yield identifier, error
+            example = error
         except InputError as error:
-            yield identifier, BadExample("malformed", row, str(error).removeprefix(str(row.error(""))))
+            example = BadExample("malformed", row, str(error).removeprefix(str(row.error(""))))
+        yield identifier, example
 
 
 def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path | bytes, ...]) -> Example:
     ours = "format_version" in row.cells
     text = row.text(*RESPONSE_COLUMNS)
-    response = str(row.cells["response"]) if ours else with_thinking(row.text("reasoning", "reasoning_content"), text)
-    if not key.question and not images:
-        raise BadExample("malformed", row, "no question and no image; add one.")
+    response = (
+        str(row.cells.get("response") or "")
+        if ours
+        else with_thinking(row.text("reasoning", "reasoning_content"), text)
+    )
+    if not text or not (key.question or images):
+        raise BadExample("malformed", row, "no response, or neither a question nor an image; fill it in.")
     try:
         looks = tuple(Revisit(**look) for look in row.items("looks")) if ours else ()
         history = tuple(Turn(**turn) for turn in row.items("history")) if ours else ()
     except TypeError as error:
         raise BadExample("malformed", row, f"its looks or history cannot be read ({error}); correct them.") from None
-    if not all(isinstance(look.text_offset, int) and 0 <= look.text_offset <= len(response) for look in looks):
-        raise BadExample("malformed", row, "a look lies outside the response; correct its text_offset.")
+    if not _is_well_formed(looks, history, len(response), len(images)):
+        raise BadExample("malformed", row, "its looks or history do not fit its text and images; correct them.")
     system = (Turn("system", row.text("system")),) if row.text("system") else ()
     return Example(
         id=identifier,
@@ -157,6 +162,26 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
     )
 
 
+def _is_well_formed(looks: tuple[Revisit, ...], history: tuple[Turn, ...], characters: int, images: int) -> bool:
+    offsets, shown = [look.text_offset for look in looks], [turn.images for turn in history]
+    texts = [*(text for look in looks for text in (look.caption, look.bridge or "")), *(turn.text for turn in history)]
+    return (
+        all(isinstance(text, str) for text in texts)
+        and all(isinstance(number, int) and number >= 0 for number in offsets + shown)
+        and sorted([*offsets, characters]) == [*offsets, characters]
+        and sum(shown) <= images
+        and all(turn.role in _SPEAKERS.values() for turn in history)
+    )
+
+
+def _without_markers(text: str) -> str:
+    """Images go before the text. Where several stood inside it, their places keep a number."""
+    first, *rest = text.split(IMAGE_MARKER)
+    if len(rest) > 1 and any(between.strip() for between in rest[:-1]):
+        return (first + "".join(f"[image {number}]{after}" for number, after in enumerate(rest, 1))).strip()
+    return (first + "".join(rest)).strip()
+
+
 def _from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path | bytes, ...]) -> Example:
     spoken = [_spoken(row, message) for message in row.items(*_CONVERSATION_COLUMNS)]
     markers = sum(text.count(IMAGE_MARKER) for _, text in spoken)
@@ -165,7 +190,7 @@ def _from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path
     if [role for role, _ in spoken[-2:]] != ["user", "assistant"]:
         raise BadExample("malformed", row, "it does not end with a user's turn and an assistant's; complete it.")
     *earlier, (_, reply) = spoken
-    turns = [Turn(role, text.replace(IMAGE_MARKER, "").strip(), text.count(IMAGE_MARKER)) for role, text in earlier]
+    turns = [Turn(role, _without_markers(text), text.count(IMAGE_MARKER)) for role, text in earlier]
     shown = images[: sum(turn.images for turn in turns)]
     again = images[len(shown) :]
     stretches = reply.split(IMAGE_MARKER * len(shown)) if again and shown else [reply]
@@ -173,13 +198,17 @@ def _from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path
         raise BadExample("unsupported", row, "an assistant's turn shows an image other than as a look back; remove it.")
 
     response, looks, usual = "", [], f"\n{Policy().bridge_text}"
-    for stretch in stretches[:-1]:
+    caption = row.text("caption")
+    for index in range(len(stretches) - 1):
+        stretch = stretches[index]
         response += stretch.removesuffix(usual)
-        looks.append(Revisit(len(response), bridge=None if stretch.endswith(usual) else ""))
+        captioned = caption and stretches[index + 1].startswith(f"\n{caption}")  # as in our own export
+        stretches[index + 1] = stretches[index + 1].removeprefix(f"\n{caption}" if captioned else "")
+        looks.append(Revisit(len(response), caption if captioned else "", None if stretch.endswith(usual) else ""))
     response = response + stretches[-1] if looks else with_thinking("", reply)
     system = [Turn("system", row.text("system"))] if row.text("system") else []
     history = (*system, *turns[:-1])
-    return Example(identifier, turns[-1].text, shown, response, key, tuple(looks), history, row.text("caption"))
+    return Example(identifier, turns[-1].text, shown, response, key, tuple(looks), history, caption)
 
 
 def _spoken(row: Row, message: Any) -> tuple[str, str]:

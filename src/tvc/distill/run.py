@@ -6,6 +6,7 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from tvc.answers import THINK_CLOSE
 from tvc.chains import Lengths
 from tvc.collector import Collector
 from tvc.datasets.image_cells import find_image
@@ -17,6 +18,7 @@ from tvc.distill.plan import TeacherOptions
 from tvc.distill.teachers import LocalTeacher, RemoteTeacher, Teacher
 from tvc.errors import InputError
 from tvc.grading.judge import Judge, JudgeOptions
+from tvc.grading.key import Verdict
 from tvc.loops import text_loops
 from tvc.options import Options
 from tvc.prompts import word
@@ -110,11 +112,13 @@ def _attempts(
         )
 
 
-def _fault(reply: Record, verdict: Any) -> str | None:
+def _fault(reply: Record, verdict: Verdict) -> str | None:
     if reply["finish_reason"] == "loop" or text_loops(reply["text"]):
         return "loop"
     if reply["finish_reason"] != "stop":
         return "truncated"
+    if reply["text"].rstrip().endswith(THINK_CLOSE):
+        return "unanswered"
     if verdict.correct:
         return None
     return "wrong" if verdict.status in ("rules", "judge") else verdict.status
@@ -143,7 +147,7 @@ def _write_traces(
                     response=best.reply["text"],
                     key=replace(item.key, choices=()),
                     history=history,
-                    caption=item.row.text("caption"),
+                    caption=caption if isinstance(caption := item.row.first("caption"), str) else "",
                     verified=True,
                 )
                 traces.write(json_line(example.to_record(folder.path)))

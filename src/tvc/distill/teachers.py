@@ -81,6 +81,7 @@ class RemoteTeacher:
 
             return [(item, name, messages) for name in names]
 
+        self._endpoint.has_answered |= collector.has_records
         with collector.pending(list(map(str, attempts)), ids) as pending:
             self._endpoint.each(call, chain.from_iterable(starmap(calls, pending)), self._concurrency)
 
