@@ -119,7 +119,9 @@ def compare(what: str, *, charts: int = 32):
         for record in map(json.loads, (out / "traces.jsonl").read_text().splitlines()):
             ours = [Trace.from_record(trace).token_ids for trace in (record["trace"], *record["cuts"])]
             # The two end an answer at slightly different line breaks, so one may be the start of the other.
-            equal += sum(a[: len(b)] == b[: len(a)] for a, b in zip(ours, theirs["ids"][int(record["id"]) - 1], strict=True))
+            equal += sum(
+                a[: len(b)] == b[: len(a)] for a, b in zip(ours, theirs["ids"][int(record["id"]) - 1], strict=True)
+            )
     rows = [("tvc, all measures and the report", seconds, mebibytes, "")]
     rows.append(
         ("transformers, removal only", theirs["process_s"], theirs["peak_mib"], f"{equal} of {charts * (CUTS + 1)}")

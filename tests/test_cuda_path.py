@@ -7,17 +7,22 @@ from pathlib import Path
 
 import pytest
 import torch
-from oracle import noise_image
+from oracle import Oracle, noise_image
+from test_diagnose import assert_reliance_matches
 from test_exactness import QUESTION, assert_logits_match
 
 pytest.importorskip("triton")
 
+from tvc import Options, Problem, Trace
+from tvc.diagnose.reliance import measure
 from tvc.engine.batch import Batch
 from tvc.engine.cuda.kernels import CudaCache, CudaKernels
 from tvc.engine.kernels import AttentionShape
 from tvc.engine.local import LocalEngine
+from tvc.jobs import run
 from tvc.model import Model
 from tvc.options import ModelOptions
+from tvc.trace import Stretch
 
 DEVICE = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
 
@@ -39,6 +44,11 @@ def test_logits_equal_transformers_through_prefill_padded_decoding_and_a_look(fo
     for shown, trace in zip(images, traces, strict=True):
         assert_logits_match(oracle, logits_seen, shown, trace)
     assert traces[1].token_ids == oracle.generate(QUESTION, [], 8)
+
+    short = Trace((Stretch("", tuple(traces[0].token_ids[:3])),))
+    layout = model.lay_out(Problem("Why?", images[0]), Options())
+    reliance = run(measure(model.engine, layout, short, [50]), model.engine.step)
+    assert_reliance_matches(Oracle(folder, attn_implementation="eager"), images[0], short, reliance)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
