@@ -62,6 +62,7 @@ def test_every_trace_is_kept_or_counted_under_one_reason(curated, tmp_path, open
         row("overlap", image="1.png"),
         row("overlap", question=f"Hint: think. {LONG_QUESTION.upper()}?"),
         row("duplicate", CHAIN.replace(" ", "  "), question="Why <b>kept</b>?"),
+        {"id": "malformed", "frage": "Why?", "image": "0.png", "response": CHAIN},
         row("bad_image", image="gone.png"),
         {
             "id": "image_markers",
@@ -74,11 +75,11 @@ def test_every_trace_is_kept_or_counted_under_one_reason(curated, tmp_path, open
         (fault["id"], fault["id"]) for fault in faults
     ]
     assert summary["kept"] + sum(summary["dropped"].values()) == len(rows)
-    assert "line 13: 1 <image> markers but 0 images" in summary["failed"][1]["error"]
+    assert "line 14: 1 <image> markers but 0 images" in summary["failed"][2]["error"]
     assert [trace["looks"] for trace in kept] == [[{"text_offset": CHAIN.index(" Wait"), "caption": "Bars."}], []]
     assert (tmp_path / "out" / kept[0]["images"][0]).samefile(tmp_path / "0.png")
     page = open_page(tmp_path / "out/report.html")
-    assert "Kept 2 of 13" in page.locator(".finding").inner_text()
+    assert "Kept 2 of 14" in page.locator(".finding").inner_text()
     assert "Why <b>kept</b>?" in page.locator(".case").inner_text()
 
 

@@ -138,6 +138,8 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
         if ours
         else with_thinking(row.text("reasoning", "reasoning_content"), text)
     )
+    if row.cells.keys().isdisjoint(CUSTOM.question):
+        raise BadExample("malformed", row, "no question column; map one with --columns question=HEADER.")
     if not text or not (key.question or images):
         raise BadExample("malformed", row, "no response, or neither a question nor an image; fill it in.")
     try:
@@ -213,7 +215,10 @@ def _from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path
 
 def _spoken(row: Row, message: Any) -> tuple[str, str]:
     fields = message if isinstance(message, dict) else {}
-    speaker, text = str(fields.get("from", fields.get("role"))).lower(), fields.get("value", fields.get("content"))
+    speaker, text = (
+        str(fields.get("from", fields.get("role"))).strip().lower(),
+        fields.get("value", fields.get("content")),
+    )
     if speaker not in _SPEAKERS or not isinstance(text, str):
         raise BadExample("unsupported", row, f"the turn {str(message)[:60]!r} is not a user's or an assistant's text.")
     return _SPEAKERS[speaker], text
