@@ -60,11 +60,11 @@ class Collector:
         offset = self._offsets.get(task, {}).get(self._fingerprints.get(item.id, ""))
         return None if offset is None else self._journal.read(offset)
 
-    def records(self, task: str) -> Iterator[tuple[Item, Record]]:
-        """Of the problems that ran, in the data's order."""
+    def records(self, *tasks: str) -> Iterator[tuple[Item, Record]]:
+        """Of the problems that ran, in the data's order and then the tasks'."""
         for item in self._problems:
-            if item.id not in self.failures and (record := self.record(item, task)):
-                yield item, record
+            if item.id not in self.failures:
+                yield from ((item, record) for task in tasks if (record := self.record(item, task)))
 
     @property
     def failed(self) -> list[Record]:

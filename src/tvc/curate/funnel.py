@@ -8,7 +8,7 @@ from functools import lru_cache
 from itertools import islice
 from pathlib import Path
 
-from tvc.answers import extract_answer
+from tvc.answers import THINK_CLOSE, THINK_OPEN, extract_answer
 from tvc.chains import Lengths
 from tvc.curate.editing import look_offsets, prune_reflections
 from tvc.curate.overlap import Overlap
@@ -105,7 +105,7 @@ class Funnel:
         response = example.response
         if text_loops(response):
             return "loop"
-        if not example.finished or response.count("<think>") > response.count("</think>"):
+        if not example.finished or response.count(THINK_OPEN) > response.count(THINK_CLOSE):
             return "truncated"
         if fault := self._lengths.fault(tokens) or (None if response.strip() else "too_short"):
             return fault

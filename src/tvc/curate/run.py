@@ -4,7 +4,7 @@ import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import asdict, replace
-from itertools import chain, islice, pairwise
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from tvc.images import load_picture
 from tvc.models.chat import Chat
 from tvc.models.checkpoint import find_checkpoint
 from tvc.progress import progress_bar
-from tvc.report.html import image_uri, render
+from tvc.report.html import cut_at_looks, image_uri, render
 from tvc.report.plots import bars, histogram, svg_uri
 from tvc.runs import Record, RunFolder, json_line, replacing
 
@@ -152,11 +152,9 @@ def _write(
 
 
 def _sample(example: Example) -> Record:
-    cuts = [0, *(look.text_offset for look in example.looks), len(example.response)]
-    texts = [example.response[start:stop] for start, stop in pairwise(cuts)]
     return {
         "id": example.id,
         "question": example.question,
         "images": [image_uri(load_picture(image).pixels()) for image in example.images],
-        "stretches": list(zip(texts, [*example.looks, None], strict=True)),
+        "stretches": cut_at_looks(example.response, example.looks, (look.text_offset for look in example.looks)),
     }

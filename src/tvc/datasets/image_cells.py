@@ -13,6 +13,7 @@ from tvc.images import read_file
 
 IMAGE_COLUMNS = ("decoded_image", "image_path", "image_paths", "images", "image", "imgname")
 NUMBERED_IMAGE_COLUMNS = tuple(f"image_{number}" for number in range(1, 10))
+IMAGE_HEADERS = (*IMAGE_COLUMNS, *NUMBERED_IMAGE_COLUMNS)
 _BASE64 = re.compile(r"(?:data:image/[\w.+-]+;base64,)?([A-Za-z0-9+/\s]{60,}={0,2})")
 _IMAGE_FILE = re.compile(r"(?i).{1,300}\.(?:png|jpe?g|gif|bmp|tiff?|webp|avif)")
 _BETWEEN_PATHS = re.compile(r"(?<=\.png|\.jpg|\.gif|\.bmp|\.tif|jpeg|webp|tiff)\s*[;|,\n]\s*", re.IGNORECASE)
@@ -25,7 +26,7 @@ def image_cells(row: Row) -> list[Any]:
     numbered = [cell for column in NUMBERED_IMAGE_COLUMNS for cell in row.items(column)]
     # `image, image_2` are two images. `image` beside `image_1` is a copy of it, or its name.
     cells = numbered if row.first("image_1") is not None else cells + numbered
-    if row.cells.keys().isdisjoint((*IMAGE_COLUMNS, *NUMBERED_IMAGE_COLUMNS)):
+    if row.cells.keys().isdisjoint(IMAGE_HEADERS):
         for column, cell in row.cells.items():
             if isinstance(cell, str) and column not in ("question", "answer", "id") and _IMAGE_FILE.fullmatch(cell):
                 raise row.error(f"no image column, but {column!r} names an image; use --columns image={column}.")

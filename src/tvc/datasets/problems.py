@@ -9,7 +9,7 @@ from string import ascii_uppercase
 from typing import Any
 
 from tvc.datasets.benchmarks import CUSTOM, Benchmark, infer_benchmark
-from tvc.datasets.image_cells import IMAGE_COLUMNS, NUMBERED_IMAGE_COLUMNS, image_cells, read_image
+from tvc.datasets.image_cells import IMAGE_HEADERS, image_cells, read_image
 from tvc.datasets.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_identity, read_key
 from tvc.datasets.rows import Row
 from tvc.datasets.source import Data, DataOptions, Source
@@ -19,12 +19,11 @@ from tvc.grading.key import AnswerKey
 from tvc.images import load_picture
 from tvc.problem import Problem
 
-_IMAGE_HEADERS = (*IMAGE_COLUMNS, *NUMBERED_IMAGE_COLUMNS)
 _ROLES = {
     "question": CUSTOM.question,
     "answer": GOLD_COLUMNS,
-    "image": _IMAGE_HEADERS,
-    "images": _IMAGE_HEADERS,
+    "image": IMAGE_HEADERS,
+    "images": IMAGE_HEADERS,
     "id": ID_COLUMNS,
     "choices": CHOICE_COLUMNS,
     "cluster": ("cluster",),
@@ -80,7 +79,7 @@ class ProblemSet:
                 raise item.row.error(f"the id {item.id!r} is also on {places[item.id]}; make ids unique.")
             places[item.id] = item.row.place
             cluster_sizes[item.cluster] += 1
-            has_image_column = has_image_column or not item.row.cells.keys().isdisjoint(_IMAGE_HEADERS)
+            has_image_column = has_image_column or not item.row.cells.keys().isdisjoint(IMAGE_HEADERS)
         if not places:
             raise InputError(f"{self.name} has no row that {self.benchmark.name} uses; try --benchmark custom.")
         if not has_image_column:

@@ -1,14 +1,13 @@
 """The evaluation report: scores, and the problems whose verdict a policy flipped."""
 
 from contextlib import suppress
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from tvc.datasets.problems import ProblemSet
 from tvc.errors import InputError
 from tvc.evaluate.scoreboard import Arm
-from tvc.report.html import image_uri, render
+from tvc.report.html import cut_at_looks, image_uri, render
 from tvc.report.plots import intervals, svg_uri
 from tvc.runs import Journal, Record
 
@@ -63,9 +62,8 @@ def _flipped(arm: Arm, baseline: Arm) -> dict[str, list[str]]:
 
 def _side(record: Record) -> Record:
     """A result, with its text cut at each look."""
-    cuts = [0, *(look["text_offset"] for look in record["looks"]), len(record["response"])]
-    texts = [record["response"][start:stop] for start, stop in pairwise(cuts)]
-    return record | {"stretches": list(zip(texts, [*record["looks"], None], strict=True))}
+    offsets = (look["text_offset"] for look in record["looks"])
+    return record | {"stretches": cut_at_looks(record["response"], record["looks"], offsets)}
 
 
 def _plots(summary: Record) -> list[str]:

@@ -1,8 +1,9 @@
 """`eval`: several policies on the same problems, graded and paired."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
+from itertools import starmap
 from typing import Any
 
 from tvc.collector import Collector, fixed_settings
@@ -52,11 +53,6 @@ def evaluate(
             item.id, item.cluster, problems.benchmark, item.key, trace.reply, trace.finished, name, facts=facts
         )
 
-    def responses() -> Iterator[Response]:
-        for item in problems:
-            if item.id not in collector.failures:
-                yield from (response(item, record) for task in plan if (record := collector.record(item, task)))
-
     with RunFolder(out, "eval", fixed_settings(model, settings), "traces.jsonl") as folder:
         collector = Collector(folder, problems, settings)
         described = {"model": model.family.checkpoint.name, "data": problems.name, "benchmark": problems.benchmark.name}
@@ -79,7 +75,7 @@ def evaluate(
         referee = Judge(judge, folder.path / "judge.jsonl") if judge and judge.judge else None
         arms = {name: Arm(name) for name in chosen}
         with replacing(results.path) as file:
-            for graded, verdict in with_verdicts(responses(), referee):
+            for graded, verdict in with_verdicts(starmap(response, collector.records(*plan)), referee):
                 arms[graded.policy].add(graded, verdict)
                 file.write(json_line(_result_record(graded, verdict)))
         summaries = summarise(list(arms.values())) if len(collector.failures) < len(problems) else []

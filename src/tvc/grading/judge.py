@@ -61,17 +61,21 @@ class Judge:
     def decide(self, cases: Sequence[tuple[AnswerKey, str]]) -> list[bool | None]:
         """For each (key, reply), whether it is correct, or None where the judge failed."""
         messages = [_message(key, reply) for key, reply in cases]
-        wanted = [message for message in dict.fromkeys(messages) if self._name(message) not in self._known]
-        wanted = [message for message in wanted if self._name(message) not in self._asked]
-        self._asked.update(map(self._name, wanted))
-        self._endpoint.each(self._ask, wanted, self._options.concurrency)
-        return [self._known.get(self._name(message)) for message in messages]
+        names = list(map(self._name, messages))
+        wanted = {
+            name: message
+            for name, message in zip(names, messages, strict=True)
+            if name not in self._known and name not in self._asked
+        }
+        self._asked.update(wanted)
+        self._endpoint.each(lambda name: self._ask(name, wanted[name]), wanted, self._options.concurrency)
+        return [self._known.get(name) for name in names]
 
     def _name(self, message: str) -> str:
         identity = (self._options.judge_model, _INSTRUCTIONS, message)
         return hashlib.sha256(repr(identity).encode()).hexdigest()[:32]
 
-    def _ask(self, message: str) -> None:
+    def _ask(self, name: str, message: str) -> None:
         messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": message}]
         if not (reply := self._endpoint.complete(messages, stream=False, temperature=0)):
             return
@@ -80,7 +84,6 @@ class Judge:
         if not word:
             self._unclear = f"it replied {text[:60]!r} and not CORRECT or INCORRECT"
             return
-        name = self._name(message)
         self._known[name] = word[1] in ("correct", "yes", "true", "1")
         if self._journal:
             self._journal.append({"case": name, "correct": self._known[name]})

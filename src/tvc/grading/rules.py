@@ -1,4 +1,4 @@
-"""Grading by rules: find the answer without looking at the gold's value, then compare."""
+"""Grading by rules: find the answer, then compare. The gold's value never chooses among a reply's candidates."""
 
 import re
 from dataclasses import replace

@@ -1,8 +1,10 @@
 """Pages that need no network and run no script. Everything put into them is escaped."""
 
 import io
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from PIL import Image
@@ -10,6 +12,7 @@ from PIL import Image
 from tvc.images import data_url
 from tvc.runs import replacing
 
+T = TypeVar("T")
 _THUMBNAIL_PIXELS = 640
 _TEMPLATES = Environment(
     loader=PackageLoader("tvc.report"), autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True
@@ -19,6 +22,12 @@ _TEMPLATES = Environment(
 def render(template: str, folder: Path, **values: Any) -> None:
     with replacing(folder / "report.html") as file:
         file.write(_TEMPLATES.get_template(template).render(values).encode(errors="replace").decode())
+
+
+def cut_at_looks(text: str, looks: Sequence[T], offsets: Iterable[int]) -> list[tuple[str, T | None]]:
+    """Each stretch of a response with the look that follows it. The last has none."""
+    stretches = (text[start:stop] for start, stop in pairwise([0, *offsets, len(text)]))
+    return list(zip(stretches, [*looks, None], strict=True))
 
 
 def image_uri(image: Image.Image) -> str:
