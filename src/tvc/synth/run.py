@@ -31,7 +31,8 @@ def synth(count: int, out: DataPath, plan: Plan | None = None) -> dict[str, Any]
             replacing(folder.path / "traces.jsonl") as traces,
             progress_bar("Drawing", count) as bar,
         ):
-            for number, (scene, name, steps) in enumerate(islice(_problems(plan), count)):
+            chosen = (each for each in enumerate(_problems(plan)) if plan.kind in (None, each[1][0].noun))
+            for number, (scene, name, steps) in islice(chosen, count):
                 if not (path := folder.path / "images" / f"{name}.png").exists():
                     with replacing(path, binary=True) as file:
                         scene.image().save(file, "PNG", compress_level=3)
@@ -69,7 +70,8 @@ def _problems(plan: Plan) -> Iterator[tuple[Scene, str, list[Step]]]:
         questions: dict[str, list[Step]] = {}
         for _ in range(20 * plan.questions_per_image):
             if len(questions) < plan.questions_per_image:
-                steps = scene.steps(chance, plan.steps)
+                length = chance.randint(plan.min_steps, plan.steps) if plan.min_steps else plan.steps
+                steps = scene.steps(chance, length)
                 questions[scene.question(steps)] = steps
         yield from ((scene, name, steps) for steps in questions.values())
 
