@@ -276,3 +276,13 @@ def test_drawing_is_seeded_grows_and_splits_share_no_image(tmp_path):
     assert set(images("a", 12)).isdisjoint(images("c", 12, split="test") + images("d", 12, seed=1))
     with pytest.raises(InputError, match="seed 0, not 1"):
         images("a", 12, seed=1)
+
+
+def test_one_kind_is_a_part_of_the_mixture_and_lengths_can_vary(tmp_path):
+    synth(36, tmp_path / "all", drawing.Plan(min_steps=3, steps=5))
+    synth(12, tmp_path / "tables", drawing.Plan(min_steps=3, steps=5, kind="table"))
+    mixture = lines(tmp_path / "all" / "problems.jsonl")
+    assert lines(tmp_path / "tables" / "problems.jsonl") == [each for each in mixture if each["kind"] == "table"]
+    assert {problem["steps"] for problem in mixture} == {3, 4, 5}
+    with pytest.raises(InputError, match="min_steps is 11"):
+        drawing.Plan(min_steps=11)
