@@ -53,6 +53,21 @@ def test_logits_equal_transformers_through_prefill_decoding_and_a_look(folders, 
     assert_reliance_matches(Oracle(folder, attn_implementation="eager"), images[0], short, reliance)
 
 
+def test_drafts_run_as_rows_of_the_fixed_shape_step(folders, logits_seen, monkeypatch):
+    folder, oracle = folders["qwen2_vl"], Oracle(folders["qwen2_vl"])
+    monkeypatch.setattr("tvc.engine.cuda.kernels._MAX_SPLITS", 2)
+    model = Model(ModelOptions(model=str(folder)))
+    model.engine = LocalEngine(
+        model.family, model.family.load_weights(torch.float32), CudaKernels(DEVICE, torch.float32), 4, 1024
+    )
+    expected = oracle.generate(QUESTION, [], 6)
+    guesses = iter([[*expected[1:3], expected[3] + 1], expected[4:5]])
+    monkeypatch.setattr("tvc.engine.drafter.Drafter.draft", lambda *_: list(next(guesses)))
+    trace = model.ask(None, QUESTION, max_new_tokens=6)
+    assert (trace.token_ids, model.engine.work.steps, set(model.engine._graphs._replays)) == (expected, 3, {2, 4})
+    assert_logits_match(oracle, logits_seen, [], trace)
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
 def test_ragged_decoding_over_shuffled_pages_equals_plain_attention(dtype, tolerance):
     torch.manual_seed(0)

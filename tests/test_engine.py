@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -21,7 +22,7 @@ from tvc.engine.sampler import sample
 
 @pytest.fixture
 def fresh(folder):
-    return tvc.load(folder, device="cpu")
+    return tvc.load(folder, device="cpu", speculate="off")  # so that only needed tokens are counted
 
 
 def test_best_of_eight_takes_one_encoder_pass_and_one_prefill(fresh):
@@ -36,6 +37,19 @@ def test_a_look_that_keeps_the_image_recomputes_less_than_a_page(fresh, logits_s
     assert len(trace.looks) == 1
     assert fresh.engine.features.encoded == 1
     assert fresh.engine.work.tokens <= max(map(len, logits_seen)) + PAGE_TOKENS
+
+
+def test_images_are_loaded_ahead_and_once_each(fresh, monkeypatch):
+    threads, preprocess = [], fresh.family.preprocess
+
+    def noted(image, grid):
+        threads.append(threading.current_thread())
+        return preprocess(image, grid)
+
+    monkeypatch.setattr(fresh.family, "preprocess", noted)
+    fresh.ask_many([(noise_image(seed // 2), f"Why {seed}?") for seed in range(12)], max_new_tokens=1)
+    assert len(threads) == fresh.engine.features.encoded == 6
+    assert threads.count(threading.current_thread()) == 1
 
 
 def test_midpoint_decodes_its_first_half_once(fresh):

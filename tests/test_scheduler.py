@@ -9,10 +9,11 @@ prompts = st.lists(st.tuples(st.integers(0, 1), st.sampled_from([1, 7, 16, 33]))
     lambda runs: [letter for letter, length in runs for _ in range(length)]
 )
 requests = st.lists(st.tuples(prompts, st.integers(1, 40), st.integers(0, 30)), min_size=1, max_size=10)
+drafts = st.lists(st.integers(0, 1), max_size=20)
 
 
-@given(requests, st.integers(0, 12), st.integers(1, 6), st.integers(6, 64), st.integers(0, 5))
-def test_every_token_sees_exactly_its_own_prefix(requests, spare_pages, max_batch, step_tokens, idle_allowance):
+@given(requests, st.integers(0, 12), st.integers(1, 6), st.integers(6, 64), st.integers(0, 5), drafts)
+def test_every_token_sees_exactly_its_own_prefix(requests, spare_pages, max_batch, step_tokens, idle_allowance, draft):
     """A simulated cache stores in each slot the whole prefix that produced it."""
     pool = PagePool(max(pages_for(len(prompt) + more) for prompt, more, _ in requests) + spare_pages, idle_allowance)
     scheduler, cache, wanted = Scheduler(pool, max_batch, step_tokens), {}, {}
@@ -31,15 +32,22 @@ def test_every_token_sees_exactly_its_own_prefix(requests, spare_pages, max_batc
         assert bool(chunks) == bool(wanted)
         assert len(chunks) <= max_batch
         assert sum(stop - start for _, start, stop in chunks) <= step_tokens
+        guessed = {}
         for sequence, start, stop in chunks:
-            cache.update({slot(sequence, index): sequence.keys[: index + 1] for index in range(start, stop)})
+            room = scheduler.room_ahead(sequence, len(draft)) if stop == len(sequence.keys) else 0
+            guessed[sequence] = keys = [*sequence.keys[:stop], *draft[:room]]
+            cache.update({slot(sequence, index): keys[: index + 1] for index in range(start, len(keys))})
         for sequence, _, stop in chunks:
-            assert all(cache[slot(sequence, index)] == sequence.keys[: index + 1] for index in range(stop))
-            if stop == len(sequence.keys):
+            keys = guessed[sequence]
+            assert all(cache[slot(sequence, index)] == keys[: index + 1] for index in range(len(keys)))
+            while stop == len(sequence.keys):
                 sequence.keys.append(sum(sequence.keys) % 2)
                 if len(sequence.keys) == wanted[sequence]:
                     scheduler.remove(sequence)
                     del wanted[sequence]
+                elif keys[stop : stop + 1] == [sequence.keys[-1]]:
+                    scheduler.confirm(sequence)
+                    stop += 1
     assert not wanted
     assert pool.available == pool.size
 

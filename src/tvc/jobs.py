@@ -1,7 +1,7 @@
 """Running many jobs over one engine, without threads.
 
 A job is a generator that yields whenever it waits for the engine, and returns its result. Between two steps of
-the engine every job gets a turn, so a job sees each token before the next one is computed.
+the engine every job gets a turn, so a job sees a step's tokens before the next are computed.
 """
 
 import math

@@ -1,7 +1,7 @@
 """Opening the model that options name, here or on a server."""
 
 import os
-from typing import Any
+from typing import Any, Literal
 
 from tvc.model import Model
 from tvc.models.checkpoint import Checkpoint
@@ -26,11 +26,21 @@ def load(
     thinking: Switch = "auto",
     max_batch: int | None = None,
     cache_tokens: int | None = None,
+    speculate: Literal["on", "off"] = "on",
 ) -> Model:
     """Load a hub id or a folder, or name a model on a server. `tvc.options.ModelOptions` explains the settings."""
     name = None if model is None else os.fspath(model)
     precision: Any = str(dtype).removeprefix("torch.")
-    rest: dict[str, Any] = {"thinking": thinking, "max_batch": max_batch, "cache_tokens": cache_tokens}
-    loaded = open_model(ModelOptions(model=name, base_url=base_url, device=str(device), dtype=precision, **rest))
+    options = ModelOptions(
+        model=name,
+        base_url=base_url,
+        device=str(device),
+        dtype=precision,
+        thinking=thinking,
+        max_batch=max_batch,
+        cache_tokens=cache_tokens,
+        speculate=speculate,
+    )
+    loaded = open_model(options)
     _ = loaded.engine
     return loaded

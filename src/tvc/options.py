@@ -31,6 +31,7 @@ class ModelOptions:
         thinking: `on` or `off`, for a model whose chat template can do either.
         max_batch: Sequences decoded at once. The default is 32 on a CPU and 256 on a GPU.
         cache_tokens: Size of the KV cache. The default follows the free memory.
+        speculate: `on` checks guesses at the next tokens, made from earlier text, in the same pass.
     """
 
     model: str | None = None
@@ -40,12 +41,15 @@ class ModelOptions:
     thinking: Switch = "auto"
     max_batch: int | None = None
     cache_tokens: int | None = None
+    speculate: Literal["on", "off"] = "on"
 
     def __post_init__(self) -> None:
         if self.dtype not in get_args(Dtype):
             raise unknown("dtype", str(self.dtype), get_args(Dtype))
         if self.thinking not in get_args(Switch):
             raise unknown("thinking", str(self.thinking), get_args(Switch))
+        if self.speculate not in ("on", "off"):
+            raise unknown("speculate", str(self.speculate), ["on", "off"])
         kind, colon, index = self.device.partition(":")
         if self.device not in ("auto", "cpu", "cuda", "cuda:all") and not (
             kind == "cuda" and colon and index.isdecimal()

@@ -49,14 +49,13 @@ def build_batch(chunks: list[Chunk[Generation]], features: FeatureCache) -> Batc
     output_rows: list[int] = []
     image_cells = []
     for index, (sequence, start, stop) in enumerate(chunks):
-        for view, token_indices in sequence.views:
-            if start <= token_indices[-1] and token_indices[0] < stop:
-                first, last = token_indices.searchsorted((start, stop))
-                rows = torch.from_numpy(token_indices[first:last] - start + len(ids))
-                image_cells.append((rows, features.cells(view)[first:last]))
-        pages = sequence.pages
-        ids += sequence.ids[start:stop]
-        positions += sequence.positions[3 * start : 3 * stop]
+        for view, token_indices in sequence.views_within(start, stop):
+            first, last = token_indices.searchsorted((start, stop))
+            rows = torch.from_numpy(token_indices[first:last] - start + len(ids))
+            image_cells.append((rows, features.cells(view)[first:last]))
+        pages, (own_ids, own_positions) = sequence.pages, sequence.inputs(start, stop)
+        ids += own_ids
+        positions += own_positions
         slots.extend(pages[at // PAGE_TOKENS] * PAGE_TOKENS + at % PAGE_TOKENS for at in range(start, stop))
         page_table[index, : len(pages)] = pages
         output_rows += range(len(ids) - count_outputs(chunks[index]), len(ids))

@@ -33,7 +33,8 @@ def start_engine(family: Family, device: torch.device, options: ModelOptions) ->
     if name == "auto" and device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):
         name = "float16" if family.fits_float16 else "float32"  # such a GPU has no bfloat16
     model = family.load_weights(name if name == "auto" else getattr(torch, name))
-    return LocalEngine(family, model, _kernels(device, model, options.device), options.max_batch, options.cache_tokens)
+    kernels = _kernels(device, model, options.device)
+    return LocalEngine(family, model, kernels, options.max_batch, options.cache_tokens, options.speculate == "on")
 
 
 def _kernels(device: torch.device, model: Any, asked: str) -> Kernels:

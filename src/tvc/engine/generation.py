@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tvc.context import View
 from tvc.engine.protocol import Continuation, Request
 from tvc.engine.scheduler import Sequence
 from tvc.models.family import Family
@@ -30,9 +31,22 @@ class Generation(Sequence):
         self.recurrent_state: Any = None
         self.signals: frozenset[Signal] = frozenset()
         self.queries: list[torch.Tensor] = []  # put by for the signal `attention`
+        self.draft: list[int] = []  # guessed tokens after `ids`, for one pass
         self._next_position = int(flat.positions.max()) + 1
         if request.probe:
             self.outputs = request.probe.tokens
+
+    def views_within(self, start: int, stop: int) -> list[tuple[View, np.ndarray]]:
+        """The images that have a cell in a chunk, each with the indices of all its cells."""
+        return [(view, indices) for view, indices in self.views if start <= indices[-1] and indices[0] < stop]
+
+    def inputs(self, start: int, stop: int) -> tuple["array[int]", "array[int]"]:
+        """(ids, positions) of a chunk. Only a chunk that runs to the end can have a draft."""
+        ids, positions = self.ids[start:stop], self.positions[3 * start : 3 * stop]
+        for ahead, token in enumerate(self.draft):
+            ids.append(token)
+            positions.extend([self._next_position + ahead] * 3)
+        return ids, positions
 
     def append(self, token: int) -> None:
         self.continuation.ids.append(token)

@@ -40,6 +40,8 @@ class Kernels(Protocol):
     gpus: int  # over which the language model is spread
     max_batch: int
     max_step_tokens: int
+    free_rows: int  # a pass costs as much as the arithmetic of so many tokens before it computes any
+    max_draft_rows: int  # drafts fill a pass up to so many tokens
     fixed_shape_decode: bool  # whether decoding runs as captured graphs
 
     def active(self) -> AbstractContextManager[object]:

@@ -1,9 +1,11 @@
-"""The local engine: each step schedules, runs one forward pass, and records a token for each sequence."""
+"""The local engine: each step schedules, runs one forward pass, and records new tokens for each sequence."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ from tvc.engine.protocol import Continuation, Request
 from tvc.engine.sampler import NOT_FINITE, sample
 from tvc.engine.scheduler import Chunk, Scheduler
 from tvc.engine.signals import ShareMeter, record_margins
+from tvc.engine.speculator import Speculator
 from tvc.engine.stock import StockDecoder
 from tvc.errors import InputError
 from tvc.models.family import Family
@@ -36,7 +39,7 @@ class Work:
     """What the engine has really computed, after all reuse."""
 
     steps: int = 0
-    tokens: int = 0
+    tokens: int = 0  # also drafts that were wrong
     sampled: int = 0
 
 
@@ -48,6 +51,7 @@ class LocalEngine:
         kernels: Kernels,
         max_batch: int | None = None,
         cache_tokens: int | None = None,
+        speculate: bool = True,
     ) -> None:
         self._family = family
         self._device = kernels.device
@@ -73,6 +77,8 @@ class LocalEngine:
         pool = PagePool(pages, idle_allowance=pages if self._device.type == "cuda" else pages_for(_HOST_IDLE_TOKENS))
         self.scheduler = Scheduler[Generation](pool, self.max_batch, max(kernels.max_step_tokens, self.max_batch))
         self._graphs = None
+        most_rows = min(kernels.max_draft_rows, self.max_batch if kernels.fixed_shape_decode else sys.maxsize)
+        self._speculator = Speculator(self.scheduler, kernels.free_rows, most_rows if tuned and speculate else 0)
         if tuned and kernels.fixed_shape_decode:
             self._graphs = GraphedDecode(self._forward, self._device, self.max_batch, self.context_length, pages)
 
@@ -135,9 +141,10 @@ class LocalEngine:
         return generation
 
     def _step(self) -> None:
-        chunks = sorted(self.scheduler.schedule(), key=lambda chunk: chunk.stop - chunk.start > 1)
+        chunks = self.scheduler.schedule()
         if not chunks or not self._encode_images(chunks):
             return
+        chunks = sorted(self._speculator.extend(chunks), key=lambda chunk: chunk.stop - chunk.start > 1)
         batch = build_batch(chunks, self.features)
         ready = [each.sequence for each in chunks if count_outputs(each) and not each.sequence.request.probe]
         if any(chunk.sequence.request.probe for chunk in chunks):
@@ -147,27 +154,40 @@ class LocalEngine:
         else:
             logits, queries = self._forward(batch.to(self._device))
         if any(generation.signals for generation in ready):
-            record_margins(logits, ready)
             self._shares.record(chunks, batch, queries)
-        for generation, token in zip(ready, sample(logits, ready, self._banned), strict=True):
-            self._record(generation, token)
+        self._sample(logits, ready)
         self.work.steps += 1
         self.work.tokens += len(batch.token_ids)
-        self.work.sampled += len(ready)
+
+    def _sample(self, logits: torch.Tensor, ready: list[Generation]) -> None:
+        """A token for each sequence, and then another for each whose draft held that very token, and so on."""
+        rows = list(accumulate((1 + len(generation.draft) for generation in ready[:-1]), initial=0))
+        while ready:
+            own = logits if len(ready) == len(logits) else logits[rows]
+            record_margins(own, ready)
+            agreed = []
+            for generation, row, token in zip(ready, rows, sample(own, ready, self._banned), strict=True):
+                if self._record(generation, token) and self._speculator.accept(generation):
+                    agreed.append((generation, row + 1))
+            self.work.sampled += len(ready)
+            ready, rows = [generation for generation, _ in agreed], [row for _, row in agreed]
 
     def _encode_images(self, chunks: list[Chunk[Generation]]) -> bool:
         """An image that cannot be encoded, as for lack of memory, fails only its own request."""
         for generation, start, stop in chunks:
             try:
-                for view, token_indices in generation.views:
-                    if start <= token_indices[-1] and token_indices[0] < stop:
-                        self.features.whole(view)
+                for view, _ in generation.views_within(start, stop):
+                    self.features.whole(view, self._upcoming_views())
             except Exception as error:
                 generation.continuation.failure = error
                 self.scheduler.remove(generation)
                 self.scheduler.restart()
                 return False
         return True
+
+    def _upcoming_views(self) -> Iterator[View]:
+        for generation in (*self.scheduler.running, *self.scheduler.waiting):
+            yield from (view for view, _ in generation.views)
 
     def _forward(self, batch: Batch, observer: Observer | None = None) -> Output:
         """The logits of the sequences that are no probes, and the queries for the signal `attention`."""
@@ -190,7 +210,8 @@ class LocalEngine:
                 self.scheduler.remove(sequence)
         return output
 
-    def _record(self, generation: Generation, token: int) -> None:
+    def _record(self, generation: Generation, token: int) -> bool:
+        """Whether the sequence goes on."""
         continuation = generation.continuation
         if token == NOT_FINITE:
             remedy = "check its weights, or use --dtype float32"
@@ -199,7 +220,9 @@ class LocalEngine:
             continuation.ended = "stop"
         else:
             generation.append(token)
+            self._speculator.learn(generation)
             if len(continuation.ids) >= generation.request.max_tokens:
                 continuation.ended = "length"
         if continuation.ended or continuation.failure:
             self.scheduler.remove(generation)
+        return not (continuation.ended or continuation.failure)

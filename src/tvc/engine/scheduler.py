@@ -86,6 +86,16 @@ class Scheduler(Generic[S]):
                 self.preemptions += 1
         return chunks
 
+    def room_ahead(self, sequence: S, tokens: int) -> int:
+        """How many of `tokens` guessed ones have a place in the cache. Nobody gives up a page for a guess."""
+        while len(sequence.pages) < pages_for(len(sequence.keys) + tokens) and self.pool.available and not self.waiting:
+            sequence.pages.append(self.pool.allocate())
+        return min(tokens, len(sequence.pages) * PAGE_TOKENS - len(sequence.keys))
+
+    def confirm(self, sequence: S) -> None:
+        """The guess that was computed after the cached tokens has become a key."""
+        self._advance(sequence, 1)
+
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self._max_batch:
             return False

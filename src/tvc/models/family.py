@@ -89,7 +89,11 @@ class Family(ABC):
     def vision(self, model: Any) -> Vision: ...
 
     @abstractmethod
-    def encode(self, encoder: torch.nn.Module, image: Image.Image, grid: Grid) -> torch.Tensor:
+    def preprocess(self, image: Image.Image, grid: Grid) -> torch.Tensor:
+        """What the encoder takes in, on the host."""
+
+    @abstractmethod
+    def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         """What the connector takes in."""
 
     def connect(self, connector: torch.nn.Module, encoded: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,8 @@ class Gemma3(Family):
     def vision(self, model: Any) -> Vision:
         return Vision(model.model.vision_tower, model.model.multi_modal_projector)
 
-    def encode(self, encoder: torch.nn.Module, image: Image.Image, grid: Grid) -> torch.Tensor:
-        pixels = self._processor(images=[[image]], do_pan_and_scan=False, return_tensors="pt")["pixel_values"]
+    def preprocess(self, image: Image.Image, grid: Grid) -> torch.Tensor:
+        return self._processor(images=[[image]], do_pan_and_scan=False, return_tensors="pt")["pixel_values"]
+
+    def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         return encoder(pixels.to(next(encoder.parameters()))).last_hidden_state

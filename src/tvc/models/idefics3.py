@@ -46,10 +46,12 @@ class Idefics3(Family):
     def vision(self, model: Any) -> Vision:
         return Vision(model.model.vision_model, model.model.connector)
 
-    def encode(self, encoder: torch.nn.Module, image: Image.Image, grid: Grid) -> torch.Tensor:
+    def preprocess(self, image: Image.Image, grid: Grid) -> torch.Tensor:
         tiles_across = max(grid.tile_rows, grid.tile_columns)
         settings = {"size": self._scaled_to(tiles_across)} if tiles_across else {"do_image_splitting": False}
-        pixels = self._processor(images=[[image]], return_tensors="pt", **settings)["pixel_values"][0]
+        return self._processor(images=[[image]], return_tensors="pt", **settings)["pixel_values"][0]
+
+    def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         return by_tile(lambda tiles: encoder(tiles).last_hidden_state, pixels.to(next(encoder.parameters())))
 
     def _scaled_to(self, tiles_across: int) -> dict[str, int]:

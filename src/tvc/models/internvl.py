@@ -40,15 +40,17 @@ class InternVL(Family):
     def vision(self, model: Any) -> Vision:
         return Vision(model.model.vision_tower, model.model.multi_modal_projector)
 
-    def encode(self, encoder: torch.nn.Module, image: Image.Image, grid: Grid) -> torch.Tensor:
-        """[tiles, cells, the patches of a cell side by side]."""
+    def preprocess(self, image: Image.Image, grid: Grid) -> torch.Tensor:
         tiles = max(1, grid.tiles - 1)
         settings = {
             "crop_to_patches": True,
             "min_patches": min(self._processor.min_patches, tiles),
             "max_patches": tiles,
         }
-        pixels = self._processor(images=[image], return_tensors="pt", **settings)["pixel_values"]
+        return self._processor(images=[image], return_tensors="pt", **settings)["pixel_values"]
+
+    def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
+        """[tiles, cells, the patches of a cell side by side]."""
         states = by_tile(lambda some: encoder(some).last_hidden_state, pixels.to(next(encoder.parameters())))
         patches = states[:, 1:].unflatten(
             1, (self._side, self._merge, self._side, self._merge)

@@ -47,13 +47,16 @@ class Qwen2VL(Family):
         encoder._modules = tower._modules | {"merger": self._by_cell()}
         return Vision(encoder, torch.nn.ModuleList([tower.merger]))
 
-    def encode(self, encoder: torch.nn.Module, image: Image.Image, grid: Grid) -> torch.Tensor:
-        """[maps, cells, patches of a cell, width]."""
+    def preprocess(self, image: Image.Image, grid: Grid) -> torch.Tensor:
         size = (grid.width * self._cell_pixels, grid.height * self._cell_pixels)
         resized = image.resize(size, self._processor.resample)
-        inputs = self._processor(images=[resized], do_resize=False, return_tensors="pt")
-        pixels = inputs["pixel_values"].to(next(encoder.parameters()))
-        output = encoder(pixels, grid_thw=inputs["image_grid_thw"].to(pixels.device))
+        return self._processor(images=[resized], do_resize=False, return_tensors="pt")["pixel_values"]
+
+    def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
+        """[maps, cells, patches of a cell, width]."""
+        pixels, merge = pixels.to(next(encoder.parameters())), self._processor.merge_size
+        patches = torch.tensor([[1, grid.height * merge, grid.width * merge]], device=pixels.device)
+        output = encoder(pixels, grid_thw=patches)
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())])
 
     def connect(self, connector: Any, encoded: torch.Tensor) -> torch.Tensor:

@@ -26,7 +26,8 @@ class EncodedImages:
             # Copied: a product's last bit depends on where in memory its factors begin.
             return load(path.read_bytes())["encoded"].to(self._device, copy=True)
         with torch.no_grad():
-            encoded = self._family.encode(self._encoder, picture.pixels(), grid).contiguous()
+            pixels = self._family.preprocess(picture.pixels(), grid)
+            encoded = self._family.encode(self._encoder, pixels, grid).contiguous()
         if encoded.nbytes <= self._spare_bytes:
             self._spare_bytes -= encoded.nbytes
             partial = path.with_suffix(f".{os.urandom(8).hex()}")

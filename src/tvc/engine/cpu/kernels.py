@@ -13,10 +13,11 @@ import numpy as np
 import psutil
 import torch
 import torch.nn.functional as F
+from transformers.activations import GELUTanh
 
 from tvc.engine.batch import Batch
 from tvc.engine.cpu.attention import BLOCK_ROWS, attend, rotate_and_store
-from tvc.engine.cpu.linear import multiply, norm_heads, pack, rms_norm
+from tvc.engine.cpu.linear import gelu_in_place, multiply, norm_heads, pack, rms_norm
 from tvc.engine.cpu.simd import LANES
 from tvc.engine.kernels import Attention, AttentionShape, Projection, biases
 from tvc.engine.pages import PAGE_TOKENS
@@ -73,6 +74,16 @@ class PackedLinear(torch.nn.Module):
         return torch.from_numpy(self._projection()(rows)).unflatten(0, x.shape[:-1])
 
 
+class InPlaceGelu(GELUTanh):
+    """An activation's input is a product that nothing else reads."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if input.numel() % LANES or not input.is_contiguous():
+            return super().forward(input)
+        gelu_in_place(input.view(-1, LANES).numpy())
+        return input
+
+
 class CpuCache:
     def __init__(self, shape: AttentionShape, pages: int, threads: int) -> None:
         self._shape, self._threads = shape, threads
@@ -120,6 +131,8 @@ class CpuKernels:
     gpus = 0
     max_batch = 32
     max_step_tokens = 512
+    free_rows = 6
+    max_draft_rows = 512
     fixed_shape_decode = False
 
     def __init__(self) -> None:
@@ -151,6 +164,8 @@ class CpuKernels:
         for name, module in list(modules.named_modules()):
             if type(module) is torch.nn.Linear:
                 modules.set_submodule(name, PackedLinear(module, self._threads))
+            elif type(module) is GELUTanh:
+                modules.set_submodule(name, InPlaceGelu())
         modules.float()
 
     def paged_cache(self, shape: AttentionShape, pages: int) -> CpuCache:

@@ -24,15 +24,20 @@ def pack(weight: torch.Tensor) -> np.ndarray:
     return paired.contiguous().flatten(2).view(torch.uint16).numpy()
 
 
+@kernel(any_order=True)
+def _sum_of_squares(row: np.ndarray) -> float:
+    total = 0.0
+    for feature in range(len(row)):
+        total += row[feature] * row[feature]
+    return total
+
+
 @kernel()
 def rms_norm(x: np.ndarray, weight: np.ndarray, epsilon: float) -> np.ndarray:
     tokens, width = x.shape
     out = np.empty_like(x)
     for token in range(tokens):
-        squares = 0.0
-        for feature in range(width):
-            squares += x[token, feature] * x[token, feature]
-        scale = np.float32(1 / np.sqrt(squares / width + epsilon))
+        scale = np.float32(1 / np.sqrt(_sum_of_squares(x[token]) / width + epsilon))
         for feature in range(width):
             out[token, feature] = x[token, feature] * scale * weight[feature]
     return out
@@ -46,6 +51,15 @@ def norm_heads(qkv: np.ndarray, weights: np.ndarray, epsilon: float) -> np.ndarr
             own = qkv[token, head * head_dim : (head + 1) * head_dim]
             own[:] = rms_norm(own[None], weights[head], epsilon)[0]
     return qkv
+
+
+@kernel(parallel=True)
+def gelu_in_place(vectors: np.ndarray) -> None:
+    """The tanh form, on [any, 16]. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    for row in prange(len(vectors)):
+        x = load(at(vectors, (row, 0)))
+        minus_2u = x * (splat(1) + splat(0.044715) * x * x) * splat(-2 * np.sqrt(2 / np.pi))
+        store(at(vectors, (row, 0)), x / (splat(1) + exp(minus_2u)))
 
 
 @kernel()

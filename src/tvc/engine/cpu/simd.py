@@ -211,6 +211,11 @@ def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, 
     return types.void(strided(out), strided(left), strided(right), pair, types.boolean, strided(prefetch)), emit
 
 
-def kernel(*, parallel: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Compile once and keep the result on disk; division follows IEEE rules, without a check for zero."""
-    return njit(cache=True, nogil=True, error_model="numpy", parallel=parallel)
+def kernel(*, parallel: bool = False, any_order: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Compile once and keep the result on disk; division follows IEEE rules, without a check for zero.
+
+    `any_order` lets a sum be reordered, and so vectorised.
+    """
+    return njit(
+        cache=True, nogil=True, error_model="numpy", parallel=parallel, fastmath={"reassoc"} if any_order else False
+    )

@@ -34,15 +34,18 @@ class GraphedDecode:
         self._memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
 
     def takes(self, batch: Batch) -> bool:
-        return len(batch.token_ids) == len(batch.spans) and batch.output_rows is None and not batch.image_cells
+        return len(batch.token_ids) <= self._sizes[-1] and batch.output_rows is None and not batch.image_cells
 
     def run(self, batch: Batch) -> Output:
-        """Valid until the next run."""
-        count, pages = batch.page_table.shape
+        """Valid until the next run. Each token of a draft is a row of its own, which sees the cache up to itself."""
+        count, pages = len(batch.token_ids), batch.page_table.shape[1]
         size = next(size for size in self._sizes if size >= count)
-        rows = torch.column_stack([batch.token_ids, batch.positions, batch.slots, batch.lengths.long()])
+        owners, lengths = torch.tensor(
+            [(index, at + 1) for index, span in enumerate(batch.spans) for at in range(*span)]
+        ).T
+        rows = torch.column_stack([batch.token_ids, batch.positions, batch.slots, lengths])
         self._inputs[:size].copy_(torch.cat([rows, self._padding.expand(size - count, -1)]))
-        self._page_table[:count, :pages].copy_(batch.page_table)
+        self._page_table[:count, :pages].copy_(batch.page_table[owners])
         if size not in self._replays:
             self._replays[size] = self._record(size)
         logits, queries = self._replays[size]()

@@ -1,0 +1,46 @@
+"""Exact speculative decoding: which drafts are worth their place in a pass, and which of their tokens stand."""
+
+from tvc.engine.drafter import Drafter
+from tvc.engine.generation import Generation
+from tvc.engine.scheduler import Chunk, Scheduler
+
+_MAX_DRAFT_TOKENS = 24
+_ROWS_A_SEQUENCE = 1.35  # its token's arithmetic, and reading its cache
+
+
+class Speculator:
+    def __init__(self, scheduler: Scheduler[Generation], free_rows: int, most_rows: int) -> None:
+        self._scheduler, self._free_rows, self._most_rows = scheduler, free_rows, most_rows
+        self._drafter = Drafter()
+
+    def extend(self, chunks: list[Chunk[Generation]]) -> list[Chunk[Generation]]:
+        """The chunks with their drafts. A guess costs one row, and if it is right saves a share of a whole pass."""
+        least_chance = len(chunks) / (self._free_rows + _ROWS_A_SEQUENCE * len(chunks))
+        spare = self._most_rows - sum(stop - start for _, start, stop in chunks)
+        for sequence, _, stop in chunks:
+            sequence.draft, written = [], len(sequence.continuation.ids)
+            # The attention's share is measured at one token a pass.
+            if spare > 0 and written and stop == len(sequence.ids) and "attention" not in sequence.signals:
+                most = min(spare, _MAX_DRAFT_TOKENS, sequence.request.max_tokens - written - 1)
+                draft = self._drafter.draft(sequence.keys, _is_sampled(sequence), least_chance, most)
+                sequence.draft = draft[: self._scheduler.room_ahead(sequence, len(draft))]
+                spare -= len(sequence.draft)
+        return [Chunk(sequence, start, stop + len(sequence.draft)) for sequence, start, stop in chunks]
+
+    def learn(self, generation: Generation) -> None:
+        """From the token that it has just got. A sequence that runs where no draft could fit teaches nothing."""
+        if len(self._scheduler.running) < self._most_rows:
+            if len(generation.continuation.ids) == 1:
+                self._drafter.read(generation.keys[:-1])
+            self._drafter.learn(generation.keys, _is_sampled(generation))
+
+    def accept(self, generation: Generation) -> bool:
+        """Whether the token that it has just got was drafted, so that the pass has computed the next one's logits."""
+        if not generation.draft or generation.draft.pop(0) != generation.ids[-1]:
+            return False
+        self._scheduler.confirm(generation)
+        return True
+
+
+def _is_sampled(generation: Generation) -> bool:
+    return bool(generation.request.sampling.temperature)
