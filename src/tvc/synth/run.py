@@ -1,6 +1,7 @@
 """`synth`: problems, their images and their worked traces."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import accumulate, count, islice
@@ -71,7 +72,7 @@ def _problems(plan: Plan) -> Iterator[tuple[Scene, str, list[Step]]]:
         for _ in range(20 * plan.questions_per_image):
             if len(questions) < plan.questions_per_image:
                 length = chance.randint(plan.min_steps, plan.steps) if plan.min_steps else plan.steps
-                steps = scene.steps(chance, length)
+                steps = scene.steps(chance, length, plan.max_total or math.inf)
                 questions[scene.question(steps)] = steps
         yield from ((scene, name, steps) for steps in questions.values())
 
