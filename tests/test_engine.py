@@ -22,7 +22,7 @@ from tvc.engine.sampler import sample
 
 @pytest.fixture
 def fresh(folder):
-    return tvc.load(folder, device="cpu", speculate="off")  # so that only needed tokens are counted
+    return tvc.load(folder, device="cpu")
 
 
 def test_best_of_eight_takes_one_encoder_pass_and_one_prefill(fresh):

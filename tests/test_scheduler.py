@@ -48,6 +48,8 @@ def test_every_token_sees_exactly_its_own_prefix(requests, spare_pages, max_batc
                 elif keys[stop : stop + 1] == [sequence.keys[-1]]:
                     scheduler.confirm(sequence)
                     stop += 1
+            scheduler.trim(sequence)
+            assert len(sequence.pages) <= pages_for(len(sequence.keys))
     assert not wanted
     assert pool.available == pool.size
 

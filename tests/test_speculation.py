@@ -57,10 +57,10 @@ def test_the_text_after_a_look_is_drafted_from_the_discarded_half(folders, scrip
 
 def test_drafts_that_keep_failing_are_given_up(folders):
     model = tvc.load(folders["qwen2_vl"], device="cpu")
-    trace = model.ask(None, "Why?", temperature=100, max_new_tokens=900, policy="none")
+    model.ask(None, "Why?", temperature=100, max_new_tokens=900, policy="none")
     work = model.engine.work
     assert work.sampled > 200
-    assert work.tokens - trace.prompt_tokens - work.sampled < 25
+    assert work.drafted < 25
 
 
 def test_image_cells_are_never_drafted_and_old_phrases_make_room(monkeypatch):

@@ -1,8 +1,8 @@
 """Guessing a sequence's next tokens from text that the engine has seen, so that one pass can check several.
 
 The text is every sequence's, so a guess may come from the question, the chain itself, a discarded draft or another
-policy's response. A guess is kept only where the sampler chooses the same token, so it can cost time but never
-changes a result.
+policy's response. A guess is kept only where the sampler chooses the same token, so it changes a result no
+more than batching does.
 """
 
 from array import array

@@ -39,8 +39,10 @@ class Work:
     """What the engine has really computed, after all reuse."""
 
     steps: int = 0
-    tokens: int = 0  # also drafts that were wrong
+    tokens: int = 0
     sampled: int = 0
+    drafted: int = 0
+    accepted: int = 0  # drafted tokens that were right; only these count in `tokens`
 
 
 class LocalEngine:
@@ -155,9 +157,11 @@ class LocalEngine:
             logits, queries = self._forward(batch.to(self._device))
         if any(generation.signals for generation in ready):
             self._shares.record(chunks, batch, queries)
+        drafted = sum(len(generation.draft) for generation in ready)
         self._sample(logits, ready)
         self.work.steps += 1
-        self.work.tokens += len(batch.token_ids)
+        self.work.tokens += len(batch.token_ids) - drafted
+        self.work.drafted += drafted
 
     def _sample(self, logits: torch.Tensor, ready: list[Generation]) -> None:
         """A token for each sequence, and then another for each whose draft held that very token, and so on."""
@@ -169,7 +173,11 @@ class LocalEngine:
             for generation, row, token in zip(ready, rows, sample(own, ready, self._banned), strict=True):
                 if self._record(generation, token) and self._speculator.accept(generation):
                     agreed.append((generation, row + 1))
+                else:
+                    self.scheduler.trim(generation)
             self.work.sampled += len(ready)
+            self.work.accepted += len(agreed)
+            self.work.tokens += len(agreed)
             ready, rows = [generation for generation, _ in agreed], [row for _, row in agreed]
 
     def _encode_images(self, chunks: list[Chunk[Generation]]) -> bool:

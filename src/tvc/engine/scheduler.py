@@ -96,6 +96,11 @@ class Scheduler(Generic[S]):
         """The guess that was computed after the cached tokens has become a key."""
         self._advance(sequence, 1)
 
+    def trim(self, sequence: S) -> None:
+        """Give back the pages that were taken for wrong guesses."""
+        while len(sequence.pages) > pages_for(len(sequence.keys)):
+            self.pool.release([sequence.pages.pop()])
+
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self._max_batch:
             return False

@@ -5,6 +5,7 @@ from tvc.engine.generation import Generation
 from tvc.engine.scheduler import Chunk, Scheduler
 
 _MAX_DRAFT_TOKENS = 24
+_PROMPT_TOKENS_READ = 1024  # the last ones; a chain that is laid out again was learnt as it was written
 _ROWS_A_SEQUENCE = 1.35  # its token's arithmetic, and reading its cache
 
 
@@ -31,7 +32,7 @@ class Speculator:
         """From the token that it has just got. A sequence that runs where no draft could fit teaches nothing."""
         if len(self._scheduler.running) < self._most_rows:
             if len(generation.continuation.ids) == 1:
-                self._drafter.read(generation.keys[:-1])
+                self._drafter.read(generation.keys[-_PROMPT_TOKENS_READ:-1])
             self._drafter.learn(generation.keys, _is_sampled(generation))
 
     def accept(self, generation: Generation) -> bool:

@@ -29,5 +29,7 @@ class Metrics:
             gauges["cache_pages"] = ("Pages of the KV cache.", lambda: pool.size)
             gauges["cache_pages_in_use"] = ("Pages that a sequence holds.", lambda: pool.size - pool.available)
             gauges["engine_steps"] = ("Forward passes so far.", lambda: engine.work.steps)
+            gauges["tokens_drafted"] = ("Tokens guessed ahead so far.", lambda: engine.work.drafted)
+            gauges["tokens_accepted"] = ("Those of them that were right.", lambda: engine.work.accepted)
         for name, (meaning, read) in gauges.items():
             Gauge(f"tvc_{name}", meaning, registry=registry).set_function(read)
