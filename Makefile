@@ -3,7 +3,7 @@ BIN := .venv/bin
 PRODUCT := .venv/.product
 TOOLS := .venv/.tools
 
-.PHONY: install demo test lint benchmark
+.PHONY: install demo test lint benchmark ablation
 
 install: $(TOOLS)
 
@@ -33,5 +33,7 @@ lint: install
 	$(BIN)/lint-imports --no-logo
 
 benchmark: install
-	$(BIN)/python benchmarks/decode.py
-	$(BIN)/python benchmarks/ask.py
+	$(BIN)/python benchmarks/peers.py
+
+ablation: $(PRODUCT)
+	$(BIN)/python experiments/ablation.py

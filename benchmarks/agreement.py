@@ -8,12 +8,11 @@ from pathlib import Path
 import cyclopts
 import torch
 from PIL import Image
-from shared import SMOLVLM, print_table
+from shared import DESCRIBE, SMOLVLM, print_table
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
 import tvc
 
-QUESTION = "Describe the image in detail."
 # name: (tvc's budget, the processor's settings)
 TILINGS = {"one": (64, {"do_image_splitting": False}), "up to five": (320, {"size": {"longest_edge": 1024}})}
 
@@ -22,11 +21,11 @@ def compare(*images: Path, model: str = SMOLVLM, tokens: int = 64):
     ours = tvc.load(model, dtype="float32")
     stock = AutoModelForImageTextToText.from_pretrained(model, dtype=torch.float32).to(ours.device)
     processor = AutoProcessor.from_pretrained(model)
-    content = [{"type": "image"}, {"type": "text", "text": QUESTION}]
+    content = [{"type": "image"}, {"type": "text", "text": DESCRIBE}]
     prompt = processor.apply_chat_template([{"role": "user", "content": content}], add_generation_prompt=True)
     rows = []
     for tiles, (budget, settings) in TILINGS.items():
-        problems = [(image, QUESTION) for image in images]
+        problems = [(image, DESCRIBE) for image in images]
         traces = ours.ask_many(problems, policy="none", max_new_tokens=tokens, max_image_tokens=budget)
         equal = 0
         for image, trace in zip(images, traces, strict=True):

@@ -21,10 +21,7 @@ import cyclopts
 import openai
 import psutil
 from huggingface_hub import snapshot_download
-from shared import SMOLVLM, draw_chart, print_table
-
-QUESTION = "Describe the image in detail."
-app = cyclopts.App()
+from shared import DESCRIBE, SMOLVLM, Row, draw_chart
 
 
 @contextmanager
@@ -57,7 +54,7 @@ def running(program, *arguments):
             process.terminate()
 
 
-def asking(image, question=QUESTION):
+def asking(image, question=DESCRIBE):
     image.save(buffer := io.BytesIO(), "PNG")
     url = "data:image/png;base64," + base64.b64encode(buffer.getvalue()).decode()
     return [
@@ -80,9 +77,8 @@ async def streamed(client, **request):
     return text, first, tokens
 
 
-@app.command
-def throughput(clients: int = 12, tokens: int = 256, peer_flags: tuple[str, ...] = ("", "--continuous-batching")):
-    """One request alone, then `clients` at once, each with a chart of its own. The peer takes each of `peer_flags`."""
+def rows(clients=12, tokens=192):
+    """One request alone, then `clients` at once, each with a chart of its own."""
 
     async def load(url, model):
         client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=3600)
@@ -95,26 +91,18 @@ def throughput(clients: int = 12, tokens: int = 256, peer_flags: tuple[str, ...]
             results.append((replies, time.perf_counter() - start))
         return results
 
-    rows, ours = [], None
     with one_tile_model() as model:
-        servers = [("tvc", "--model", model, "--policy", "none", "--no-page")]
-        servers += [
-            ("transformers", model, "--dtype", "float32", "--device", "cpu", *flags.split()) for flags in peer_flags
-        ]
-        for server in servers:
-            with running(*server) as (url, _):
-                results = asyncio.run(load(url, model))
-            ours = ours or results
-            for (replies, seconds), (own, _) in zip(results, ours, strict=True):
-                firsts = [first for _, first, _ in replies]
-                same = sum(a[0].strip() == b[0].strip() for a, b in zip(replies, own, strict=True))
-                name = " ".join([server[0], *server[6:]]) if server[0] != "tvc" else "tvc"
-                speed = sum(count for *_, count in replies) / seconds
-                rows.append([name, len(replies), speed, statistics.median(firsts), max(firsts), same])
-    print_table(["server", "clients", "tokens/s", "first token, median s", "worst s", "same text"], rows)
+        with running("tvc", "--model", model, "--policy", "none", "--no-page") as (url, _):
+            ours = asyncio.run(load(url, model))
+        with running("transformers", model, "--dtype", "float32", "--device", "cpu") as (url, _):
+            theirs = asyncio.run(load(url, model))
+    for (own, own_s), (other, other_s) in zip(ours, theirs, strict=True):
+        same = sum(a[0].strip() == b[0].strip() for a, b in zip(own, other, strict=True))
+        firsts = " / ".join(f"{statistics.median(first for _, first, _ in each):.1f}" for each in (own, other))
+        job = f"serve, {len(own)} at once (first token after {firsts} s)"
+        yield Row(job, own_s, "transformers serve", other_s, agreement=f"{same} of {len(own)}")
 
 
-@app.command
 def soak(clients: int = 64, minutes: float = 5, charts: int = 8):
     """A fifth of the clients leave early or send bad input. Every other reply must equal `Model.ask`'s."""
     import tvc
@@ -132,7 +120,7 @@ def soak(clients: int = 64, minutes: float = 5, charts: int = 8):
         outcomes["right" if text == expected[case] else "WRONG"] += 1
 
     async def misbehave(client, chance):
-        messages, fields = asking(draw_chart(chance.randrange(charts))[0], f"{QUESTION} {chance.random()}"), {}
+        messages, fields = asking(draw_chart(chance.randrange(charts))[0], f"{DESCRIBE} {chance.random()}"), {}
         image = messages[0]["content"][0]["image_url"]
         match chance.randrange(6):
             case 0:
@@ -169,7 +157,7 @@ def soak(clients: int = 64, minutes: float = 5, charts: int = 8):
 
     with one_tile_model() as model:
         local, expected = tvc.load(model), {}
-        problems = [(seed, question) for seed in range(charts) for question in (QUESTION, "What does the chart show?")]
+        problems = [(seed, question) for seed in range(charts) for question in (DESCRIBE, "What does the chart show?")]
         for policy in ("none", "paper", "when=every:24"):
             traces = local.ask_many(
                 [(draw_chart(seed)[0], text) for seed, text in problems], policy=policy, max_new_tokens=96
@@ -188,4 +176,4 @@ def soak(clients: int = 64, minutes: float = 5, charts: int = 8):
 
 
 if __name__ == "__main__":
-    app()
+    cyclopts.run(soak)

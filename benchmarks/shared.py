@@ -1,4 +1,4 @@
-"""What the benchmarks have in common: one process a contestant, timing, and made-up charts."""
+"""What the benchmarks have in common: one process a contestant, the table, and made-up charts."""
 
 import json
 import os
@@ -6,12 +6,45 @@ import random
 import subprocess
 import sys
 import time
+from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
 from rich.console import Console
 from rich.table import Table
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+DESCRIBE = "Describe the image in detail."
+DESCRIPTION_TOKENS, ANSWER_TOKENS = 96, 32
+
+
+class Row(NamedTuple):
+    """Times are seconds or, where `tokens` are given, shown as tokens a second."""
+
+    job: str
+    ours: float
+    peer: str = ""
+    theirs: float | None = None
+    floor: float | None = None
+    agreement: str = ""
+    memory: str = ""
+    tokens: int | None = None
+
+    def cells(self):
+        def shown(seconds):
+            return "" if not seconds else f"{self.tokens / seconds:,.1f} tok/s" if self.tokens else f"{seconds:.1f} s"
+
+        lead = f"{self.theirs / self.ours:.2f}×" if self.theirs else ""
+        over = f"{self.ours / self.floor:.2f}×" if self.floor else ""
+        return self.job, shown(self.ours), self.peer, shown(self.theirs), lead, shown(self.floor), over, *self[5:7]
+
+
+def print_rows(rows):
+    """Each is also told as it comes, since a whole run is long."""
+    done = []
+    for row in rows:
+        done.append(row.cells())
+        print(" | ".join(done[-1]), file=sys.stderr)
+    print_table(["job", "tvc", "peer", "", "tvc's lead", "floor", "over it", "equal", "peak MiB, tvc / peer"], done)
 
 
 def run_process(*command):
@@ -25,26 +58,24 @@ def run_process(*command):
     return output, time.perf_counter() - start, usage.ru_maxrss // 1024
 
 
-def run_contestant(script, **settings):
-    """The JSON that `script --contestant SETTINGS` prints, with the process's time and memory."""
-    output, seconds, mebibytes = run_process(script, "--contestant", json.dumps(settings))
-    return json.loads(output.splitlines()[-1]) | {"process_s": seconds, "peak_mib": mebibytes}
+def run_contestant(script, name, **settings):
+    """The `result` of the script's function `name` in a fresh process, with that process's time and memory."""
+    output, seconds, mebibytes = run_process(script, "--contestant", name, json.dumps(settings))
+    return {"result": json.loads(output.splitlines()[-1]), "process_s": seconds, "peak_mib": mebibytes}
 
 
-def main(compare, contestant):
+def serve_contestants(functions):
+    """If this process is a contestant, be that and exit."""
     if sys.argv[1:2] == ["--contestant"]:
-        print(json.dumps(contestant(**json.loads(sys.argv[2]))))
-    else:
-        import cyclopts
-
-        cyclopts.run(compare)
+        print(json.dumps(functions[sys.argv[2]](**json.loads(sys.argv[3]))), flush=True)
+        os._exit(0)  # as the tvc command does, so that nobody is timed freeing objects
 
 
 def print_table(header, rows):
     table = Table(*header)
     for row in rows:
         table.add_row(*(f"{cell:,.2f}" if isinstance(cell, float) else str(cell) for cell in row))
-    Console(width=160).print(table)
+    Console(width=200).print(table)
 
 
 def draw_chart(seed):
@@ -63,10 +94,11 @@ def draw_chart(seed):
     return image, f"How many {names[-1]} trees were planted?", str(counts[-1])
 
 
-def write_charts(folder, count, size=(800, 560)):
+def write_charts(folder, count, size=(800, 560), first_seed=0):
     """A problems file with one question for each of `count` charts."""
+    folder.mkdir(exist_ok=True)
     with (folder / "problems.jsonl").open("w") as file:
-        for seed in range(count):
+        for seed in range(first_seed, first_seed + count):
             image, question, answer = draw_chart(seed)
             image.resize(size).save(folder / f"{seed}.png", compress_level=1)
             print(json.dumps({"question": question, "image": f"{seed}.png", "answer": answer}), file=file)

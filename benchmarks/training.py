@@ -6,57 +6,38 @@ see exactly the same tokens.
 
 import json
 import tempfile
-import time
 from pathlib import Path
 
-from shared import SMOLVLM, main, print_table, run_contestant, run_process
+from shared import SMOLVLM, Row, run_contestant, run_process, serve_contestants
 
 BRIDGE = "\nLet me see the image again:"
 
 
-def compare(
-    count: int = 8,
-    questions_per_image: int = 4,
-    policy: str = "auto",
-    all_tiles: bool = False,
-    peer_micro_batches: tuple[int, ...] = (1,),
-):
-    """Three epochs in batches of four drawn problems, on one tile an image unless `all_tiles`."""
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        drawing = ["--count", count, "--questions-per-image", questions_per_image]
-        run_process("-m", "tvc", "synth", *drawing, "--out", folder / "drawn")
-        run_process("-m", "tvc", "curate", folder / "drawn", "--out", folder / "data")
-        flags = ["--epochs", 3, "--batch-size", 4, "--policy", policy, "--json", "--model", SMOLVLM]
-        budget = [] if all_tiles else ["--max-image-tokens", 64]
-        output, seconds, mebibytes = run_process(
-            "-m", "tvc", "train", folder / "data", "--out", folder / "ours", *flags, *budget
-        )
-        results = {"tvc": json.loads(output) | {"process_s": seconds, "peak_mib": mebibytes}}
-        for size in peer_micro_batches:
-            settings = {"folder": name, "looks": policy != "none", "all_tiles": all_tiles, "micro_batch": size}
-            results[f"Trainer, {size} a pass"] = run_contestant(__file__, **settings)
-    print_table(
-        ["", "examples/s in training", "examples/s, whole process", "peak MiB", "last loss"],
-        [
-            [
-                name,
-                *(f"{3 * count / each[part]:.3f}" for part in ("seconds", "process_s")),
-                each["peak_mib"],
-                each["last_loss"],
-            ]
-            for name, each in results.items()
-        ],
-    )
+def rows(count=4):
+    """Three epochs in batches of four drawn problems, on one tile an image."""
+    for title, policy, questions in (("with looks, 4 problems an image", "auto", 4), ("plain, 1 an image", "none", 1)):
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            drawing = ["--count", count, "--questions-per-image", questions]
+            run_process("-m", "tvc", "synth", *drawing, "--out", folder / "drawn")
+            run_process("-m", "tvc", "curate", folder / "drawn", "--out", folder / "data")
+            flags = ["--recipe", "laptop", "--epochs", 3, "--policy", policy, "--json"]
+            output, seconds, mebibytes = run_process(
+                "-m", "tvc", "train", folder / "data", "--out", folder / "ours", *flags
+            )
+            theirs = run_contestant(__file__, "contestant", folder=name, looks=policy != "none")
+        losses = f"first loss {json.loads(output)['first_loss']:.3f} / {theirs['result']:.3f}"
+        memory = f"{mebibytes} / {theirs['peak_mib']}"
+        yield Row(f"train, {count} problems, {title}", seconds, "Trainer", theirs["process_s"], None, losses, memory)
 
 
-def contestant(folder, looks, all_tiles, micro_batch):
+def contestant(folder, looks):
     import torch
     import transformers as hf
     from PIL import Image
 
     data = Path(folder) / "data"
-    processor = hf.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=all_tiles)
+    processor = hf.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
     model = hf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
     model.model.vision_model.requires_grad_(False)
     ignored = processor.tokenizer.convert_tokens_to_ids(["<image>", "<fake_token_around_image>", "<global-img>"])
@@ -84,8 +65,8 @@ def contestant(folder, looks, all_tiles, micro_batch):
     arguments = hf.TrainingArguments(
         Path(folder) / "peer",
         num_train_epochs=3,
-        per_device_train_batch_size=micro_batch,
-        gradient_accumulation_steps=4 // micro_batch,
+        per_device_train_batch_size=1,  # four a pass are no faster on a CPU
+        gradient_accumulation_steps=4,
         learning_rate=1e-4,
         lr_scheduler_type="cosine",
         warmup_steps=1,
@@ -95,13 +76,12 @@ def contestant(folder, looks, all_tiles, micro_batch):
         remove_unused_columns=False,
         report_to=[],
     )
-    rows = [json.loads(line) for line in (data / "traces.jsonl").open()]
-    trainer, start = hf.Trainer(model, arguments, collate, rows), time.perf_counter()
+    examples = [json.loads(line) for line in (data / "traces.jsonl").open()]
+    trainer = hf.Trainer(model, arguments, collate, examples)
     trainer.train()
-    seconds = time.perf_counter() - start
     trainer.save_model()
-    return {"seconds": seconds, "last_loss": trainer.state.log_history[-2]["loss"]}
+    return trainer.state.log_history[0]["loss"]
 
 
 if __name__ == "__main__":
-    main(compare, contestant)
+    serve_contestants(globals())

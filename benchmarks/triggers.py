@@ -35,7 +35,7 @@ def decode_seconds(model, contexts, policy, tokens):
 
 def compare(cases: tuple[tuple[int, int], ...] = ((1, 300), (1, 4000), (32, 300)), tokens: int = 64, rounds: int = 7):
     """Each of `cases` is a batch size and a length of context."""
-    model, rows = tvc.load(SMOLVLM), []
+    model, rows = tvc.load(SMOLVLM, speculate="off"), []
     model.family.stop_ids = frozenset()
     for batch, length in cases:
         questions = [f"{index}" + " and" * (length - 80) for index in range(batch)]

@@ -1,0 +1,43 @@
+"""Every job beside its fastest runnable peer and the machine's floor. Run nothing else meanwhile."""
+
+from functools import partial
+from typing import Literal
+
+import chain
+import cyclopts
+import decode
+import jobs
+import machine
+import serving
+import training
+from shared import print_rows
+
+Job = Literal["decode", "speculation", "look", "ask", "eval", "diagnose", "distill", "train", "serve"]
+
+
+def compare(*only: Job, charts: int = 16, first_seed: int = 100):
+    """Time the named jobs, or all.
+
+    Args:
+        charts: The size of the jobs that take many problems.
+        first_seed: Of the drawn charts.
+    """
+    data = {"charts": charts, "first_seed": first_seed}
+    measures = {
+        "decode": decode.rows,
+        "speculation": chain.speculation,
+        "look": chain.look,
+        "ask": partial(jobs.ask, **data),
+        "eval": partial(jobs.evaluate, **data),
+        "diagnose": partial(jobs.diagnose, **data),
+        "distill": partial(jobs.distill, **data),
+        "train": partial(training.rows, charts // 4),
+        "serve": partial(serving.rows, charts // 2),
+    }
+    limits = machine.limits()
+    print(f"This CPU: {limits['flops'] / 1e9:.0f} GFLOPS, {limits['bandwidth'] / 1e9:.1f} GB/s.", flush=True)
+    print_rows(row for name in only or measures for row in measures[name]())
+
+
+if __name__ == "__main__":
+    cyclopts.run(compare)
