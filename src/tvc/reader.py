@@ -3,14 +3,15 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from tvc.answers import THINK_CLOSE, THINK_OPEN
+from tvc.answers import THINK_CLOSE
 from tvc.engine.protocol import Continuation
 from tvc.jobs import Job
 from tvc.loops import is_looping
 from tvc.models.layout import Layout
 from tvc.policy.triggers import Trigger
 from tvc.policy.watcher import Watcher
-from tvc.trace import FinishReason, Stretch
+from tvc.thinking import ThinkingSplitter
+from tvc.trace import FinishReason, Part, Stretch, split_thinking
 
 _CLOSE_THINKING = f"\n{THINK_CLOSE}\n\n"
 _ROOM_AFTER_DESCRIPTION = 64
@@ -33,18 +34,24 @@ class Reader:
         self._watcher = watcher
         self._emit = emit
         self._describes = layout.wording.answer_cue is not None
-        self._opens_thinking = layout.opens_thinking
+        self._splitter = ThinkingSplitter(layout.opens_thinking)
         self._answer_cue = layout.wording.answer_cue
         self.thinking_tokens: int | None = None  # once a thinking span has closed
         self.answer_tokens = _ROOM_AFTER_DESCRIPTION if self._describes else _ROOM_AFTER_THINKING
         self._ids: list[int] = []
         self._cued = self.halted = False
         self._can_cue = layout.continues_replies
-        self.start_turn()
 
-    def start_turn(self, written: str = "") -> None:
-        self._thinking = self._opens_thinking
-        self._follow_think_tags(written)
+    def catch_up(self, earlier: Sequence[Part]) -> None:
+        for part in earlier:
+            split_thinking(self._splitter, part)
+
+    def start_turn(self) -> None:
+        self._splitter.end_turn()
+
+    @property
+    def _thinking(self) -> bool:
+        return self._splitter.thinking and not self._cued
 
     @property
     def cues(self) -> list[str]:
@@ -64,8 +71,7 @@ class Reader:
         return self._reasoning and self._can_cue and not self.halted and (self._describes or ending != "stop")
 
     def cued(self) -> None:
-        self._thinking, self._cued = False, True
-        self._ids = []
+        self._cued, self._ids = True, []
 
     def read(
         self, continuation: Continuation, room: Room, begun: Sequence[int] = ()
@@ -86,7 +92,7 @@ class Reader:
                     break
                 kept, text = kept + 1, text + piece
                 self._emit(piece)
-                ending = "stop" if self.halted else self._ending_after(token, text, piece, continuation)
+                ending = "stop" if self.halted else self._ending_after(token, piece, continuation)
             elif ended:
                 ending = (None if self._cued else self._watcher.at_end()) or ended
             elif continuation.failure:
@@ -108,18 +114,11 @@ class Reader:
         answered = self._describes and piece.startswith("\n") and text.strip() and not text.rstrip().endswith(":")
         return "stop" if answered else None
 
-    def _ending_after(
-        self, token: int, text: str, piece: str, continuation: Continuation
-    ) -> Trigger | FinishReason | None:
+    def _ending_after(self, token: int, piece: str, continuation: Continuation) -> Trigger | FinishReason | None:
         self._ids.append(token)
-        if ">" in piece:
-            self._follow_think_tags(text)
+        was_thinking = self._thinking
+        self._splitter.feed(piece)
+        if was_thinking and not self._thinking and self.thinking_tokens is None:
+            self.thinking_tokens = len(self._ids)
         trigger = None if self._cued else self._watcher.after(piece, continuation.margins, continuation.image_shares)
         return "loop" if is_looping(self._ids, self._chat.decode) else trigger
-
-    def _follow_think_tags(self, text: str) -> None:
-        opened, closed = text.rfind(THINK_OPEN), text.rfind(THINK_CLOSE)
-        if opened != closed and not self._cued:
-            self._thinking = opened > closed
-            if not self._thinking and self.thinking_tokens is None:
-                self.thinking_tokens = len(self._ids)

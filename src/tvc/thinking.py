@@ -8,6 +8,14 @@ THINK_TAG = re.compile(f"({THINK_OPEN}|{THINK_CLOSE})")
 _TAG_BEGUN = re.compile(r"</?(?:t(?:h(?:i(?:nk?)?)?)?)?\Z")
 
 
+def with_thinking(reasoning: str, content: str) -> str:
+    """One form for reasoning in a field of its own, in tags, or before a closing tag alone."""
+    if not reasoning.strip() and THINK_CLOSE in content:
+        reasoning, _, content = content.partition(THINK_CLOSE)
+    reasoning = reasoning.strip().removeprefix(THINK_OPEN).strip()
+    return f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{content.strip()}" if reasoning else content.strip()
+
+
 class ThinkingSplitter:
     """A span opens with the prompt, or with a tag before anything is said. Any other tag is text.
 
@@ -21,6 +29,10 @@ class ThinkingSplitter:
         self._held = ""
         self._space = {True: "", False: ""}  # before the next word of the reasoning, and of the content
         self._begun = {True: False, False: False}
+
+    @property
+    def thinking(self) -> bool:
+        return self._thinking
 
     def feed(self, piece: str) -> tuple[str, str]:
         """(more reasoning, more content)."""

@@ -1,4 +1,4 @@
-"""Running a compressor at a look: what it is shown, and what it may answer."""
+"""Making a look: its bridge, and what of the image it shows."""
 
 import operator
 from dataclasses import replace
@@ -10,14 +10,35 @@ from tvc.engine.protocol import Engine, Probe, observe
 from tvc.errors import InputError
 from tvc.jobs import Job
 from tvc.models.layout import Layout
+from tvc.policy import Policy
 from tvc.policy.selection import ATTENTION_TOKENS, Cells, Compressor
+from tvc.policy.triggers import Bridge, Trigger
 from tvc.trace import Look, Stretch, Trace
 
 
-def select_cells(
+def make_look(engine: Engine, layout: Layout, policy: Policy, trace: Trace, trigger: Trigger) -> Job[Look | None]:
+    """None if the attention that its compressor needs would not fit the context."""
+    select = policy.select if policy.show != "nothing" else None
+    cells = (yield from _select_cells(engine, layout, trace, select)) if select else None
+    if cells == ():
+        return None
+    return Look(
+        token_index=trace.completion_tokens,
+        place=policy.place,
+        pool=policy.pool,
+        show=policy.show,
+        bridge="" if isinstance(trigger, Bridge) else policy.bridge_text,
+        trigger=str(trigger),
+        select=str(select) if select else None,
+        cells=cells,
+        **layout.what_is_shown(layout.views(policy.show, policy.pool, cells)),
+    )
+
+
+def _select_cells(
     engine: Engine, layout: Layout, trace: Trace, compressor: Compressor
 ) -> Job[tuple[tuple[int, ...], ...]]:
-    """For each picture, the cells to show again, ascending. Empty if the attention that it needs would not fit."""
+    """For each picture, the cells to show again, ascending."""
     views, family = layout.views("image", pool=1), layout.family
     attention = (yield from _recent_attention(engine, layout, trace, views)) if compressor.needs_attention else None
     if attention == []:
