@@ -79,6 +79,15 @@ def test_the_last_final_answer_wins(reply, answer):
         ("yes", "Yes, it is taller."),
         ("C", "C. 154°"),
         ("B", "The correct option is (B)."),
+        ("12", "因此，三角形的面积是12。"),
+        ("12", "所以面积为12平方厘米。"),
+        ("B", "正确答案是B选项。"),
+        ("30000", "答案是3万元"),
+        ("32", "2⁵"),
+        ("0.001", "10⁻³"),
+        ("2.5", "2½"),
+        ("0,125", "0.125"),
+        ("24", "2 dozen"),
     ],
 )
 def test_right_answers_in_other_words(gold, reply):
@@ -119,6 +128,13 @@ def test_right_answers_in_other_words(gold, reply):
         ("dog", "A cat or a dog."),
         ("no", "There is no doubt that it is."),
         ("A", "A triangle has three sides."),
+        ("5", "所以x的值不是5。"),
+        ("5", "答案是5或6"),
+        ("25", "2⁵"),
+        ("0,125", "125"),
+        ("2000 kg", "2,000 lbs"),
+        ("3 minutes", "3 hrs"),
+        ("5", "5 hundred"),
     ],
 )
 def test_wrong_answers_and_hedges(gold, reply):

@@ -14,6 +14,7 @@ _MENTIONED = re.compile(
     r"(?<![a-zA-Z])\( ?([A-Z]) ?\)"
     r"|(?:\b(?i:option|choice|letter|answer|choose|select|pick)|选项?) ?:? ?([A-Z])(?![a-zA-Z])"
     r"|(?:\b(?:is|be|to)|[:：]) ([A-Z])(?:[.):,]|$)|(?:\bor|\band|[,/]) ?\(?([A-Z])\)?(?=$|[,.])"
+    r"|(?<![a-zA-Z])([A-Z]) ?选项"
 )
 _NAMED = re.compile(r"\b[A-Za-z]{3,} ([A-Z])\b(?![-'=])")
 _LISTED = re.compile(r"(?:^|(?<=[\s:：]))\(?([A-Z])[).:：] ?")

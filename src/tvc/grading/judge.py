@@ -14,7 +14,7 @@ from tvc.options import check_count
 from tvc.runs import Journal
 
 _REPLY_CHARACTERS = 6000
-_OPENING_VERDICT = re.compile(r"\W*(correct|incorrect|yes|no|true|false|1|0)\W*(?:$|\n|(?<=[.:,]) )")
+_OPENING_VERDICT = re.compile(r"\W*(correct|incorrect|yes|no|true|false|[10](?=\W*$))\W*(?:$|\n|(?<=[.:,]) )")
 _CLOSING_VERDICT = re.compile(r"(?:\bis|:|\n)\W{0,4}(correct|incorrect)\W{0,4}$")
 _INSTRUCTIONS = (
     "You check answers. The user sends a JSON object with a question, its choices if any, the accepted answers and "
@@ -80,11 +80,12 @@ class Judge:
         if not (reply := self._endpoint.complete(messages, stream=False, temperature=0)):
             return
         text = reply.text.rpartition(THINK_CLOSE)[2].strip()
-        word = _OPENING_VERDICT.match(text.lower()) or _CLOSING_VERDICT.search(text.lower())
-        if not word:
+        words = filter(None, (_OPENING_VERDICT.match(text.lower()), _CLOSING_VERDICT.search(text.lower())))
+        verdicts = {word[1] in ("correct", "yes", "true", "1") for word in words}
+        if len(verdicts) != 1:
             self._unclear = f"it replied {text[:60]!r} and not CORRECT or INCORRECT"
             return
-        self._known[name] = word[1] in ("correct", "yes", "true", "1")
+        self._known[name] = verdicts.pop()
         if self._journal:
             self._journal.append({"case": name, "correct": self._known[name]})
 

@@ -6,7 +6,7 @@ from fractions import Fraction
 
 from tvc.grading import arithmetic, symbolic
 from tvc.grading.key import AnswerKey
-from tvc.grading.values import SCALES, Value, is_prose, plain_words, read_value
+from tvc.grading.values import MULTIPLES, SCALES, Value, is_prose, plain_words, read_value
 
 _MAX_EXPRESSION_CHARACTERS = 400
 _EXACT_IN_A_FLOAT = 1e9  # larger numbers that differ by one would pass for equal
@@ -23,7 +23,7 @@ def same_answer(gold_text: str, reply_text: str, key: AnswerKey) -> bool | None:
         return True
     if key.metric == "relaxed":
         return _published_relaxed(gold, reply, key)
-    if reply.number is not None and re.fullmatch(r"-?\d+,(\d{1,2}|\d{4,})", gold.body):  # a decimal comma
+    if reply.number is not None and re.fullmatch(r"-?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+)", gold.body):  # a decimal comma
         gold = read_value(gold.whole.replace(",", "."))
     if gold.words and reply.words and gold.words != reply.words:
         return None if gold.number == reply.number else False  # "5% increase" and "5% decrease"
@@ -63,8 +63,10 @@ def _same_text(gold: Value, reply: Value, key: AnswerKey) -> bool | None:
 def _same_quantity(gold: Value, reply: Value, key: AnswerKey) -> bool:
     """A missing unit is forgiven and a conflicting one is not. 60% is both 60 and 0.6; 2 million is 2 and 2,000,000."""
     assert gold.number is not None and reply.number is not None
-    factors: dict[str, Fraction | int] = {"%": Fraction(1, 100), **SCALES}
+    factors: dict[str, Fraction | int] = {"%": Fraction(1, 100), **SCALES, **MULTIPLES}
     readings = [(gold.number, reply.number)] if not (gold.unit and reply.unit) or gold.unit == reply.unit else []
+    if reply.unit in MULTIPLES and reply.unit != gold.unit and reply.unit not in key.question:
+        readings = []
     if gold.unit != reply.unit and all(value.unit in factors or not value.unit for value in (gold, reply)):
         readings.append((gold.number, reply.number * factors.get(reply.unit, 1) / factors.get(gold.unit, 1)))
     return any(_close(expected, given, gold, reply, key) for expected, given in readings)

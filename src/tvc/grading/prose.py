@@ -26,14 +26,16 @@ _DECLINES = re.compile(
 )
 _NEGATION_BEFORE = re.compile(
     r"(?:\bnot|n't|\bn t|\bneither|\bnor|\bnever|\brather than"
-    r"|\binstead of|\b(?:more|less|greater|fewer) than|\bat (?:least|most)|\bunlike)(?: \w+)? ?$"
+    r"|\binstead of|\b(?:more|less|greater|fewer) than|\bat (?:least|most)|\bunlike"
+    r"|不是|不等于|不为|大于|小于|至少|至多)(?: \w+)? ?$"
 )
 _NEGATION_AFTER = re.compile(r"\W{0,3}(?:(?:is|are|does|can) ?(?:not|n't)\b|(?:is|are) (?:incorrect|wrong)\b)")
 _ATOM = rf"(?:{DECIMAL}|\\(?:frac|sqrt|pi)(?![a-z])|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})"
 _OPERATOR = r"(?:[-+*/^:]|\\times|\\cdot)"
-_UNIT = r"(?: ?[%°]| ?(?!or\b|and\b|to\b|is\b)[a-zA-Z]+(?:\^\{?[23]\}?)?)"
+_UNIT = r"(?: ?[%°万亿]| ?(?!or\b|and\b|to\b|is\b)[a-zA-Z]+(?:\^\{?[23]\}?)?)"
 _QUANTITY = re.compile(
-    rf"(?<![\w^_.{{])(?:(?<![\d)] )-)?[$€£]?{_ATOM}(?: ?{_OPERATOR} ?{_ATOM}| ?(?=[\\{{]){_ATOM}|(?<=[a-z])\d+)*"
+    rf"(?<![^\W\u3400-\u9fff])(?<![\^.{{])(?:(?<![\d)] )-)?[$€£]?{_ATOM}"
+    rf"(?: ?{_OPERATOR} ?{_ATOM}| ?(?=[\\{{]){_ATOM}|(?<=[a-z])\d+)*"
     rf"(?!\d|(?:st|nd|rd|th)\b|-[a-z]){_UNIT}?"
 )
 _STATES = re.compile(
@@ -129,7 +131,7 @@ def conclusion_value(sentence: str, question: str) -> str | None:
     if not _QUANTITY.search(text):
         text = _NUMBER_WORD.sub(lambda word: NUMBER_WORDS[word[0].lower()], text)
     found = [match for match in _QUANTITY.finditer(text) if not is_negated(text, match.start(), match.end())]
-    if re.search(r"\d\S{0,9} or \$?-?\d", text) or re.fullmatch(r"[^a-z]+ and [^a-z]+", text):
+    if re.search(r"\d\S{0,9}(?: or | ?或者? ?)\$?-?\d", text) or re.fullmatch(r"[^a-z]+ and [^a-z]+", text):
         return None
     if re.search(r"\d\S{0,9} to -?\d|between \$?-?\d", text) and "=" not in text:  # a range, unless it was asked about
         found = [match for match in found if _is_new(match[0], question)]

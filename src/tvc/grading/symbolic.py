@@ -26,7 +26,8 @@ class _Worker:
 
     def ask(self, gold: str, reply: str) -> Comparison | None:
         with self._lock:
-            process, self._process = self._process or self._start(), None  # an interrupted one is out of step
+            process = self._process if self._process and self._process.poll() is None else self._start()
+            self._process = None  # an interrupted one is out of step
             assert process.stdin and process.stdout
             print(json.dumps([gold, reply]), file=process.stdin, flush=True)
             line = process.stdout.readline()

@@ -9,12 +9,13 @@ from functools import lru_cache
 
 # Spellings of one unit; the first stands for all. Units that are not listed never conflict.
 _UNIT_TABLE = """
-% percent pct; ° deg degree 度; rad radian; mm millimeter millimetre 毫米; cm centimeter centimetre 厘米
-dm decimeter decimetre 分米; m meter metre 米; km kilometer kilometre 千米 公里; in inch inche; ft foot feet; yd yard
-mi mile; mg milligram; g gram 克; kg kilogram 千克; lb pound; t ton tonne 吨; ml milliliter millilitre; l liter litre 升
-s sec second 秒; ms millisecond; min minute 分钟; h hr hour 小时; day 天; week; month; year; $ dollar usd; € euro eur
-£ gbp; ¢ cent; 元 yuan; thousand; million mn; billion bn; trillion; N newton; J joule; W watt; V volt; A amp ampere
-Hz; kHz; Pa; kPa; kJ; kW; kN; mA; Ω ohm; eV; mol; km/h kph kmh; m/s; mph; °c celsius; °f fahrenheit; K kelvin
+% percent pct; ° deg degree 度; rad radian; mm millimeter millimetre 毫米; cm cms centimeter centimetre 厘米
+dm decimeter decimetre 分米; m meter metre 米; km kms kilometer kilometre 千米 公里; in inch inche; ft foot feet
+yd yds yard; mi mile; mg milligram; g gram 克; kg kgs kilogram 千克; lb lbs pound; t ton tonne 吨
+ml milliliter millilitre; l liter litre 升; s sec second 秒; ms millisecond; min minute 分钟; h hr hrs hour 小时
+day 天; week; month; year; $ dollar usd; € euro eur; £ gbp; ¢ cent; 元 yuan; dozen; hundred; thousand; million mn
+billion bn; trillion; 万 万元; 亿 亿元; N newton; J joule; W watt; V volt; A amp ampere; Hz; kHz; Pa; kPa; kJ; kW; kN
+mA; Ω ohm; eV; mol; km/h kph kmh; m/s; mph; °c celsius; °f fahrenheit; K kelvin
 """
 _UNITS = {
     spelling + plural: row.split()[0]
@@ -22,7 +23,9 @@ _UNITS = {
     for spelling in row.split()
     for plural in (("", "s") if len(spelling) > 2 else ("",))
 }
-SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "万": 10**4, "亿": 10**8}
+# Unlike millions, these are never the unit in which a chart or a question counts, unless it says so.
+MULTIPLES = {"dozen": 12, "hundred": 100}
 _NUMBER_NAMES = "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen"
 NUMBER_WORDS = {
     word: str(number) for number, word in enumerate(f"{_NUMBER_NAMES} seventeen eighteen nineteen twenty".split())
@@ -36,6 +39,7 @@ _SPELLINGS = [
     (r"\\[dt]frac", r"\\frac"),
     (r"\{,\}", ","),
     (r"[−–]", "-"),
+    (r"⁄", "/"),
     (r"√ ?(\d+(?:\.\d+)?)|(?:√|(?<!\\)\bsqrt) ?\(([^()]*)\)", r"\\sqrt{\1\2}"),
     (r"√", r"\\sqrt"),
     (r"π|(?<![\\a-zA-Z])pi\b", r"\\pi "),
@@ -48,8 +52,10 @@ _SPELLINGS = [
     (r"\s+", " "),
 ]
 _COMPILED_SPELLINGS = [(re.compile(pattern), replacement) for pattern, replacement in _SPELLINGS]
-_SUPERSCRIPTS = str.maketrans({"²": "^2", "³": "^3", "º": "°", "½": " 1/2", "¼": " 1/4", "¾": " 3/4"})
-DECIMAL = r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+# Unicode's own normalisation would make 25 of 2⁵, and 21/2 of 2½.
+_POWER = re.compile("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ]+")
+_SIGNS = str.maketrans({"º": "°"} | {sign: f" {unicodedata.normalize('NFKC', sign)}" for sign in "½¼¾⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"})
+DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
 _NUMBER = re.compile(rf"([-+]?) ?((?:{DECIMAL})(?:[eE][-+]?\d{{1,3}})?)\.?")
 _FRACTION = re.compile(r"([-+]?) ?(?:(\d+)(?: |(?=\\)))? ?(?:(\d+) ?/ ?(\d+)|\\frac ?\{(\d+)\} ?\{(\d+)\})")
 _WORDS = r"(?:[^\W\d_]|[%°€£¢])(?:[^\W\d_]|[ /.°-])*"
@@ -71,7 +77,8 @@ class Value:
 
 def tidy(text: str) -> str:
     """One spelling for what LaTeX, Markdown and Unicode write in several ways."""
-    text = unicodedata.normalize("NFKC", text.translate(_SUPERSCRIPTS))
+    text = _POWER.sub(lambda power: f"^{power[0]}" if len(power[0]) == 1 else f"^{{{power[0]}}}", text)
+    text = unicodedata.normalize("NFKC", text.translate(_SIGNS))
     # A dollar sign is a price if escaped, or if unpaired and before a digit. The others open and close formulas.
     unpaired = len(re.findall(r"(?<!\\)\$", text)) % 2
     text = re.sub(r"(?<!\\)\$(?!\d)" if unpaired else r"(?<!\\)\$", "", text)
@@ -109,7 +116,7 @@ def _split_unit(text: str) -> tuple[str, str, str]:
         words, power = _POWER_WORD.sub("", words), "2" if any(power_word.groups()) else "3"
     words = words.replace(" / ", "/").replace("° ", "°").strip(" .")
     first = words.partition(" ")[0]
-    if first.lower() in ("or", "to", "and", "pi", "sin", "cos", "tan", "ln", "log", "x", "y"):
+    if first.startswith("或") or first.lower() in ("or", "to", "and", "pi", "sin", "cos", "tan", "ln", "log", "x", "y"):
         return text, currency, ""
     unit = _UNITS.get(first) or _UNITS.get(first.lower()) or ("°" if first.startswith("°") else "")
     if (
