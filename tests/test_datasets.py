@@ -1,5 +1,6 @@
 import base64
 import csv
+import datetime
 import gzip
 import io
 import json
@@ -254,3 +255,39 @@ def test_benchmarks_load_by_name_through_datasets_and_from_their_own_files(name,
             *expected,
         )
         assert [picture.size for picture in item.problem(None).images] == [(30, 20)]
+
+
+def test_decimal_commas_in_a_tolerance_are_no_list(read):
+    (item,) = read("q.csv", "question;image;answer;tolerance\nHow long?;;2,5;0,05\n")
+    assert item.key.tolerance == 0.05
+
+
+@pytest.mark.parametrize(
+    ("value", "number_format", "gold"),
+    [
+        (1 / 3, "0.00", "0.33"),
+        (2 / 3, "0.0%", "66.7%"),
+        (0.125, "0%", "12.5%"),
+        (28, '0"%"', "28%"),
+        (1200, "#,##0.00", "1200"),
+        (datetime.time(3, 30), "h:mm", "3:30"),
+    ],
+)
+def test_a_spreadsheets_answer_is_the_one_that_its_author_saw(read, tmp_path, value, number_format, gold):
+    book = openpyxl.Workbook()
+    for row in (["question", "image", "answer"], ["How much?", None, value]):
+        book.active.append(row)
+    book.active["C2"].number_format = number_format
+    book.save(tmp_path / "q.xlsx")
+    assert read("q.xlsx")[0].key.golds == (gold,)
+
+
+def test_long_lines_named_json_are_found_beside_a_readme(read, tmp_path):
+    (tmp_path / "README.txt").write_text("My questions.")
+    (tmp_path / "q.json").write_text(jsonl([row | {"note": "x" * 2**20} for row in ROWS]))
+    assert essence(read("")) == essence(read("clean.jsonl", jsonl(ROWS)))
+
+
+def test_labels_that_are_not_the_choices_do_not_hide_them(read):
+    row = {"question": "Shop A: 5 kg. Shop B: 7 kg. Which unit?", "choices": "ounce|gram", "answer": "B", "image": ""}
+    assert read("q.jsonl", jsonl([row]))[0].question.endswith("(A) ounce\n(B) gram")

@@ -10,6 +10,7 @@ DEFAULT_MAX_NEW_TOKENS = 8192
 THINKING_MAX_NEW_TOKENS = 32_768
 MAX_SAMPLES = 1024
 MAX_TEXT_CHARACTERS = 2_000_000
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 PROMPT_NAMES = ("reason", "describe")
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
@@ -22,7 +23,7 @@ class ModelOptions:
     """Which model runs, and where.
 
     Attributes:
-        model: Hub id or folder. The default is SmolVLM-256M on a CPU and Qwen2-VL on a GPU.
+        model: Hub id, optionally with @revision, or folder. The default is SmolVLM-256M on a CPU and Qwen2-VL on a GPU.
         base_url: Use the model of that name on this OpenAI-compatible server, such as vLLM, SGLang or a hosted API.
             Its key is read from TVC_MODEL_API_KEY.
         device: `cpu`, `cuda`, `cuda:N`, or `cuda:all` to spread the model over every GPU. `auto` takes a GPU if

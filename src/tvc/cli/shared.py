@@ -9,7 +9,7 @@ from tvc.cli.output import note
 from tvc.datasets.source import DataOptions
 from tvc.errors import InputError
 from tvc.grading.judge import JudgeOptions
-from tvc.options import ClusterOptions, ModelOptions, Options
+from tvc.options import IMAGE_SUFFIXES, ClusterOptions, ModelOptions, Options
 
 if TYPE_CHECKING:
     from tvc.model import Model
@@ -20,7 +20,6 @@ DataFlags = Annotated[DataOptions, Parameter(name="*", group=Group("Data", sort_
 JudgeFlags = Annotated[JudgeOptions, Parameter(name="*", group=Group("Judge", sort_key=3))]
 ClusterFlags = Annotated[ClusterOptions, Parameter(name="*", group=Group("Cluster", sort_key=4))]
 JsonFlag = Annotated[bool, Parameter(name="--json", help="Print one JSON object and nothing else.")]
-_IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
 DEFAULT_MODEL = ModelOptions()
 DEFAULT_DECODING = Options()
 DEFAULT_CLUSTER = ClusterOptions()
@@ -31,7 +30,7 @@ DEFAULT_JUDGE = JudgeOptions()
 def split_question(words: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
     """(images, question) from `IMAGE... QUESTION`."""
     last = words[-1] if words else ".png"
-    if last.lower().endswith(_IMAGE_SUFFIXES) and (" " not in last or os.path.exists(last)):  # noqa: PTH110
+    if last.lower().endswith(IMAGE_SUFFIXES) and (" " not in last or os.path.exists(last)):  # noqa: PTH110
         raise InputError('The question is missing; it comes last, as in: chart.png "What is shown?"')
     return words[:-1], last
 
@@ -41,12 +40,14 @@ def exit_status(summary: dict[str, Any]) -> int:
     if failed := summary.get("failed"):
         count = summary.get("unusable", len(failed))
         note(f"tvc: Incomplete: {count:,} of the problems could not run. The first: {failed[0]['error']}")
+    if unfinished := summary.get("unfinished"):
+        note(f"tvc: Incomplete: {unfinished[0]} has not answered all its problems; run its evaluation again.")
     for role in ("teacher", "judge", "captioner"):
         if not summary["complete"] and (cause := summary.get(f"{role}_failure")):
             note(f"tvc: Incomplete: calls to the {role} stopped or failed ({cause}); run again to do what is left.")
             break
     else:
-        if not summary["complete"] and not failed:
+        if not summary["complete"] and not failed and not unfinished:
             note("tvc: Incomplete: some responses are not graded; run their evaluation again with a working judge.")
     return 0 if summary["complete"] else 1
 

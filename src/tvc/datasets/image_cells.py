@@ -10,13 +10,15 @@ from typing import Any
 from tvc.datasets.rows import Row
 from tvc.errors import InputError
 from tvc.images import read_file
+from tvc.options import IMAGE_SUFFIXES
 
 IMAGE_COLUMNS = ("decoded_image", "image_path", "image_paths", "images", "image", "imgname")
 NUMBERED_IMAGE_COLUMNS = tuple(f"image_{number}" for number in range(1, 10))
 IMAGE_HEADERS = (*IMAGE_COLUMNS, *NUMBERED_IMAGE_COLUMNS)
 _BASE64 = re.compile(r"(?:data:image/[\w.+-]+;base64,)?([A-Za-z0-9+/\s]{60,}={0,2})")
-_IMAGE_FILE = re.compile(r"(?i).{1,300}\.(?:png|jpe?g|gif|bmp|tiff?|webp|avif)")
-_BETWEEN_PATHS = re.compile(r"(?<=\.png|\.jpg|\.gif|\.bmp|\.tif|jpeg|webp|tiff)\s*[;|,\n]\s*", re.IGNORECASE)
+_AFTER_SUFFIX = "|".join(f"(?<={re.escape(suffix)})" for suffix in IMAGE_SUFFIXES)
+_IMAGE_FILE = re.compile(f".{{5,305}}(?:{_AFTER_SUFFIX})", re.IGNORECASE)
+_BETWEEN_PATHS = re.compile(rf"(?:{_AFTER_SUFFIX})\s*[;|,\n]\s*", re.IGNORECASE)
 
 
 def image_cells(row: Row) -> list[Any]:

@@ -16,6 +16,7 @@ from tvc.datasets.source import Data, DataOptions, Source
 from tvc.errors import InputError
 from tvc.grading.choices import choices_in, right_letters
 from tvc.grading.key import AnswerKey
+from tvc.grading.values import plain_words
 from tvc.images import load_picture
 from tvc.problem import Problem
 
@@ -139,7 +140,10 @@ def _ask(row: Row, benchmark: Benchmark, key: AnswerKey) -> tuple[str, str]:
 
 def with_choices(question: str, choices: tuple[str, ...]) -> str:
     """The question with its options listed, unless it lists them itself."""
-    if not choices or len(choices_in(question)) == len(choices):
+    listed = zip(ascii_uppercase, choices, choices_in(question), strict=False)
+    # Labels alone may belong to something else, as in "Shop A: 5 kg. Shop B: 7 kg."
+    same = any(choice == letter or plain_words(choice) in plain_words(text) for letter, choice, text in listed)
+    if not choices or (same and len(choices_in(question)) == len(choices)):
         return question
     options = (f"({letter}) {choice}" for letter, choice in zip(ascii_uppercase, choices, strict=False) if choice)
     return "\n".join([question, "Choices:", *options])

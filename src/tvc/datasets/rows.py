@@ -77,6 +77,8 @@ class Row:
     def number(self, column: str) -> float | None:
         """A number of at least zero. Of several, separated by commas, the largest."""
         text = self.text(column)
+        if column != "error" and re.fullmatch(r"\d+,\d+", text):  # a decimal comma; OlympiadBench's errors are lists
+            text = text.replace(",", ".")
         try:
             numbers = [float(part) for part in text.split(",") if part.strip()]
         except ValueError:

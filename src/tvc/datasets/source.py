@@ -127,6 +127,7 @@ def _is_called(benchmark: str, hub: Hub, name: str) -> bool:
 def _tables_in(folder: Path, usual_file: str, whole: bool) -> list[Path]:
     tables = sorted(path for path in folder.iterdir() if table_suffix(path) in SUFFIXES and path.name[0] not in ".~")
     tables = [path for path in tables if path.name != "dataset_info.json"]  # LLaMA-Factory's and the hub's index
+    tables = [path for path in tables if not path.name.lower().startswith(("readme", "licen"))]
     usual = [path for path in tables if path.name.lower().partition(".")[0] == usual_file]
     shards = [path for path in tables if table_suffix(path) == ".parquet"]
     if len(usual) == 1 or len(tables) == 1:

@@ -5,6 +5,7 @@ import csv
 import datetime
 import gzip
 import json
+import re
 import zlib
 from collections.abc import Collection, Iterable, Iterator
 from decimal import Decimal
@@ -115,7 +116,9 @@ def _long_json_list(path: Path, opening: str, file: IO[str]) -> Iterator[tuple[s
 
 def _has_a_record_a_line(path: Path, file: IO[str]) -> bool:
     """By the content, since each of .json and .jsonl is often given to the other."""
-    lines = [line.strip() for line in file.read(2**20).split("\n") if line.strip()]
+    lines = list(
+        islice(filter(None, (line.strip() for line in iter(lambda: file.readline(MAX_ROW_CHARACTERS), ""))), 2)
+    )
     file.seek(0)
     if not lines or lines[0].startswith("[") or lines[0] == "{":
         return not lines
@@ -202,11 +205,25 @@ def _workbook_rows(path: Path, headers: Collection[str]) -> Iterator[Row]:
 def _shown(cell: Any) -> Any:
     """A spreadsheet cell as its author saw it."""
     value = cell.value
-    if isinstance(value, int | float) and "%" in (cell.number_format or ""):
-        return f"{(Decimal(f'{value:.15g}') * 100).normalize():f}%"
+    if isinstance(value, int | float) and not isinstance(value, bool):
+        return _formatted(value, cell.number_format or "")
+    if isinstance(value, datetime.time) and not value.second:
+        return f"{value.hour}:{value.minute:02}"
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date()
     return value
+
+
+def _formatted(value: float, number_format: str) -> float | str:
+    """A typed number keeps all its digits. One that a formula left endless is rounded as it is shown."""
+    codes = re.sub(r'"[^"]*"|\\.|\[[^]]*\]', "", number_format).partition(";")[0]
+    number = (Decimal(f"{value:.15g}") * (100 if "%" in codes else 1)).normalize()
+    digits = re.fullmatch(r"[^0E/]*0+(?:\.(0+))?[^0#E/]*", codes)
+    if digits and value % 1 and len(number.as_tuple().digits) >= 14:
+        number = round(number, len(digits[1] or ""))
+    elif "%" not in number_format:
+        return value
+    return f"{number:f}{'%' * ('%' in number_format)}"
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

@@ -17,12 +17,12 @@ from tvc.datasets.problems import with_choices
 from tvc.datasets.responses import RESPONSE_COLUMNS
 from tvc.datasets.rows import Row
 from tvc.datasets.source import Data, DataOptions, Source
-from tvc.endpoint import with_thinking
 from tvc.errors import InputError
 from tvc.grading.key import AnswerKey
 from tvc.policy import Policy
 from tvc.problem import Turn
 from tvc.runs import FORMAT_VERSION, Record, replacing
+from tvc.thinking import with_thinking
 
 IMAGE_MARKER = "<image>"
 _CONVERSATION_COLUMNS = ("conversations", "messages")
