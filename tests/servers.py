@@ -31,7 +31,7 @@ class _Handler(BaseHTTPRequestHandler):
         self.server.requests.append(request)
         reply = self.server.answer(request)
         if "status" in reply:
-            error = {"error": {"message": "Refused.", "code": reply.get("code")}}
+            error = {"error": {"message": reply.get("message", "Refused."), "code": reply.get("code")}}
             return self._send(reply["status"], "application/json", json.dumps(error), reply.get("headers", {}))
         if "chunks" in reply:
             return self._send(

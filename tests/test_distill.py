@@ -226,3 +226,14 @@ def test_a_local_teacher_gives_what_ask_gives(qwen, tmp_path):
     expected = [qwen.ask(tmp_path / "0.png", "Is <b>0</b>?", **options), *samples[1:]]
     assert [replies[attempt] for attempt in range(9)] == [endpoint.with_thinking("", each.text) for each in expected]
     assert summary["dropped"] == {"truncated": 1}
+
+
+def test_samples_escape_a_checkpoints_top_k_on_a_server_that_knows_the_field(teach, server):
+    assert teach(solve)["kept"] == 2
+    assert {(each.get("top_k"), each.get("top_p")) for each in server.requests} == {(None, None), (-1, 1)}
+
+    def strict(request):
+        return {"status": 400, "message": "Unrecognized argument: top_k"} if "top_k" in request else solve(request)
+
+    summary = teach(strict, out="strict")
+    assert (summary["kept"], summary["complete"]) == (2, True)

@@ -1,3 +1,4 @@
+import base64
 import io
 import struct
 import zlib
@@ -8,7 +9,7 @@ from oracle import noise_image
 from PIL import Image, ImageDraw
 
 from tvc import InputError
-from tvc.images import load_picture
+from tvc.images import load_picture, upload_url
 
 
 def saved(image, format="PNG", **settings):
@@ -89,3 +90,14 @@ def test_a_small_file_that_declares_a_huge_image_is_refused_from_its_header(side
 def test_bad_images_are_named(source, message):
     with pytest.raises(InputError, match=message):
         load_picture(source)
+
+
+@pytest.mark.parametrize("orientation", [1, 6])
+def test_a_photo_is_uploaded_upright_small_and_without_its_exif(orientation):
+    exif = Image.Exif()
+    exif[0x0112], exif[0x010F] = orientation, "Camera"
+    photo = saved(noise_image(0, (40, 20)).resize((400, 200)), "JPEG", exif=exif, quality=90)
+    sent = base64.b64decode(upload_url(photo, "photo").partition(",")[2])
+    assert len(sent) < 3 * len(photo) and b"Camera" not in sent
+    difference = np.asarray(Image.open(io.BytesIO(sent)), float) - np.asarray(load_picture(photo).pixels())
+    assert np.abs(difference).mean() < 2

@@ -218,3 +218,10 @@ def test_the_command_line_and_a_second_server_can_stand_in_front_of_ours(qwen, s
     assert (reply.choices[0].message.content, reply.choices[0].looks) == (told["text"], told["looks"])
     assert run_cli(["ask", "Why?", *remote]) == 2
     assert "check --base-url" in capsys.readouterr().err
+
+
+def test_an_outage_does_not_turn_a_token_server_into_a_chat_api(server, monkeypatch):
+    monkeypatch.setattr("tvc.remote.server._RETRIES", 0)
+    server.cards, server.answer = [{"id": "big", "owned_by": "vllm"}], lambda _: {"status": 503}
+    with pytest.raises(ServerFailure, match="503"):
+        tvc.load("big", base_url=server.url)

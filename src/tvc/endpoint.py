@@ -10,8 +10,8 @@ from email.utils import parsedate_to_datetime
 from time import time
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from tvc.answers import THINK_CLOSE, THINK_OPEN
 from tvc.errors import InputError, first_line
+from tvc.thinking import with_thinking
 
 if TYPE_CHECKING:
     import openai
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MAX_CONCURRENCY = 512
 NATURAL_ENDS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
+# Left unsaid, a server would take the checkpoint's own values, which can make all samples the same.
+UNRESTRICTED = {"top_p": 1.0, "top_k": -1}
 _ATTEMPTS = 6
 _FIRST_WAIT_S, _MAX_WAIT_S = 0.5, 600
 # This many calls in a row that fail after all their attempts mean that the fault is not in the rows.
@@ -52,14 +54,6 @@ def user_message(text: str, files: Iterable[tuple[str, bytes]]) -> dict[str, Any
     return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
-def with_thinking(reasoning: str, content: str) -> str:
-    """One form for reasoning in a field of its own, in tags, or before a closing tag alone."""
-    if not reasoning.strip() and THINK_CLOSE in content:
-        reasoning, _, content = content.partition(THINK_CLOSE)
-    reasoning = reasoning.strip().removeprefix(THINK_OPEN).strip()
-    return f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{content.strip()}" if reasoning else content.strip()
-
-
 def api_key(role: str) -> str:
     """A variable for each role, and never OPENAI_API_KEY: that would send one provider's key to another."""
     return os.environ.get(f"TVC_{role.upper()}_API_KEY", "").strip()
@@ -81,6 +75,7 @@ class Endpoint:
         self._lock = threading.Lock()
         self._stop = threading.Event()
         self._failures_in_a_row = 0
+        self._unrestricted = UNRESTRICTED  # those fields that the server has not refused
         self.has_answered = False  # then a refusal is about one request, and not about all
         self.calls = 0
         self.failure: str | None = None
@@ -152,12 +147,19 @@ class Endpoint:
             self.calls += 1
         streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
         # As `extra_body`, the client sends the fields as they are, without walking through every image's base64.
-        body = {"messages": messages, **streaming, **settings}
+        offered = self._unrestricted if settings.get("temperature") else {}
+        body = {"messages": messages, **streaming, **offered, **settings}
         create: Any = self._client.chat.completions.with_streaming_response.create
-        with create(model=self._model, messages=[], stream=stream, extra_body=body) as response:
-            if "event-stream" in response.headers.get("content-type", ""):
-                return _assemble(response.parse(to=openai.Stream[object]), "delta")
-            return _assemble([response.json()], "message")
+        try:
+            with create(model=self._model, messages=[], stream=stream, extra_body=body) as response:
+                if "event-stream" in response.headers.get("content-type", ""):
+                    return _assemble(response.parse(to=openai.Stream[object]), "delta")
+                return _assemble([response.json()], "message")
+        except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
+            if not (refused := {name for name in offered.keys() - settings if name in str(error)}):
+                raise
+        self._unrestricted = {name: value for name, value in self._unrestricted.items() if name not in refused}
+        return self._call(messages, stream, settings)
 
     def _record_failure(self, error: Exception) -> None:
         import openai

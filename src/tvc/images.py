@@ -69,10 +69,14 @@ def upload_url(content: bytes, name: str) -> str:
     """A file's pixels as we see them, for a server, which might drop its transparency or its orientation."""
     pixels, file = _decode(content, name), Image.open(io.BytesIO(content))
     # A PNG's EXIF can follow its pixels, and asking for it would decode them again.
-    has_exif = b"eXIf" in content if file.format == "PNG" else bool(file.getexif())
-    if file.format in ("PNG", "JPEG") and file.mode == "RGB" and not (has_exif or file.has_transparency_data):
+    may_turn = b"eXIf" in content if file.format == "PNG" else bool(file.getexif())
+    if file.format in ("PNG", "JPEG") and file.mode == "RGB" and not (may_turn or file.has_transparency_data):
         return data_url(Image.MIME[file.format], content)
-    return _png_url(pixels)
+    if file.format not in ("JPEG", "MPO"):
+        return _png_url(pixels)
+    # A photo would grow tenfold as a PNG. Its EXIF, which can tell where it was taken, stays here.
+    pixels.save(buffer := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    return data_url("image/jpeg", buffer.getvalue())
 
 
 def picture_url(picture: Picture) -> str:

@@ -15,13 +15,14 @@ from tvc.cluster import Cluster
 from tvc.collector import Collector, fixed_settings
 from tvc.datasets.problems import Item
 from tvc.distill.plan import TeacherOptions
-from tvc.endpoint import Endpoint, Reply, user_message, with_thinking
+from tvc.endpoint import Endpoint, Reply, user_message
 from tvc.errors import InputError
 from tvc.jobs import Job
 from tvc.options import DEFAULT_MAX_NEW_TOKENS, Options
 from tvc.policy import Policy
 from tvc.prompts import word
 from tvc.runs import Record
+from tvc.thinking import with_thinking
 
 if TYPE_CHECKING:
     from tvc.model import Model

@@ -10,7 +10,7 @@ from typing import Any
 
 from tvc.answers import THINK_CLOSE, THINK_OPEN
 from tvc.context import Context, View
-from tvc.endpoint import NATURAL_ENDS
+from tvc.endpoint import NATURAL_ENDS, UNRESTRICTED
 from tvc.engine.protocol import Continuation, Request, Sampling
 from tvc.errors import InputError, ServerFailure
 from tvc.problem import Turn
@@ -94,6 +94,8 @@ def _settings(server: Server, request: Request) -> Record:
     settings |= {"temperature": sampling.temperature} | (
         {"seed": sampling.seed % 2**31} if sampling.temperature else {}
     )
+    if sampling.temperature and server.card.get("owned_by") in ("vllm", "sglang"):
+        settings = UNRESTRICTED | settings
     if server.card.get("owned_by") == "tvc":  # or it would add looks of its own
         return settings | {
             "policy": "none",

@@ -14,6 +14,7 @@ from tvc.images import picture_url
 from tvc.runs import Record
 
 _RETRIES = 5
+_NO_SUCH_ROUTE = (403, 404, 405, 501)
 
 
 class Server:
@@ -35,11 +36,11 @@ class Server:
     def has_route(self, path: str) -> bool:
         """An empty request is refused either way, but not as unknown if the route is there."""
         try:
-            self._client.with_options(max_retries=0).post(path, body={}, cast_to=object)
-        except openai.APIStatusError as error:
-            return error.status_code in (400, 422)
+            self._client.post(path, body={}, cast_to=object)
         except openai.APIError as error:
-            raise self.explain(error) from error
+            if (status := getattr(error, "status_code", None)) not in (400, 422, *_NO_SUCH_ROUTE):
+                raise self.explain(error) from error
+            return status not in _NO_SUCH_ROUTE
         return False
 
     def explain(self, error: Exception) -> Exception:
@@ -58,8 +59,10 @@ class Server:
         try:
             listed: Any = self._client.with_options(max_retries=1, timeout=30).get("/models", cast_to=object)
         except openai.APIError as error:
-            if getattr(error, "status_code", 401) == 401:
+            if (status := getattr(error, "status_code", 401)) == 401:
                 raise InputError(str(self.explain(error))) from error
+            if status not in (400, *_NO_SUCH_ROUTE):  # an outage must not pass for another kind of server
+                raise self.explain(error) from error
             return {}
         rows = listed.get("data") if isinstance(listed, dict) else None
         cards = {str(card.get("id")): card for card in rows or () if isinstance(card, dict)}
