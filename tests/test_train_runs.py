@@ -9,6 +9,7 @@ import time
 
 import pytest
 import torch
+from PIL import Image
 from traces import QUESTION, rows, weights_of
 
 import tvc
@@ -235,3 +236,37 @@ def test_the_papers_recipes_hold_its_settings(name):
     plan = make_plan(name, {})
     assert (plan.epochs, plan.batch_size, plan.learning_rate, plan.layout.place) == (5, 256, 2e-5, "move")
     assert name.removeprefix("paper").upper() in plan.model
+
+
+def test_running_out_of_memory_saves_the_steps_before_it(job, tmp_path, monkeypatch):
+    def exhaust(_):
+        raise torch.OutOfMemoryError
+
+    job("unbroken")
+    fail_at(monkeypatch, 5, exhaust)
+    with pytest.raises(torch.OutOfMemoryError):
+        job("out")
+    assert len(list((tmp_path / "out" / "checkpoints").iterdir())) == 1
+    job("out")
+    assert_same_weights(tmp_path / "unbroken", tmp_path / "out")
+
+
+def test_a_model_is_asked_with_the_prompts_that_it_was_trained_with(job, tmp_path):
+    job("out", prompt="reason", system="Be brief.", max_steps=1)
+    model = tvc.load(tmp_path / "out", device="cpu")
+    assert (model.settle({}).prompt, model.settle({}).system) == ("reason", "Be brief.")
+    assert model.settle({"prompt": "{question}"}).prompt == "{question}"
+    first_release = {"format_version": 1, "policy": "paper", "max_image_tokens": 64, "thinking": "auto"}
+    (tmp_path / "out" / "tvc.json").write_text(json.dumps(first_release))
+    assert tvc.load(tmp_path / "out", device="cpu").settle({}).prompt is None
+
+
+def test_the_trainer_sees_a_transparent_figure_on_white(folders, tmp_path):
+    losses = []
+    for name, background in (("clear", (0, 0, 0, 0)), ("white", "white")):
+        image = Image.new("RGBA", (56, 56), background)
+        image.paste("black", (10, 10, 20, 40))
+        image.save(path := tmp_path / f"{name}.png")
+        data = [{"question": "What?", "image": str(path), "response": "A bar."}]
+        losses.append(train(data, tmp_path / name, model=str(folders["qwen2_vl"]), max_steps=1)["first_loss"])
+    assert losses[0] == losses[1]

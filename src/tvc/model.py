@@ -158,9 +158,9 @@ class Model:
 
     def settle(self, keywords: dict[str, Any]) -> Options:
         """The options, with this model's own defaults where none is given."""
-        options, defaults = Options.from_keywords(keywords), {}
-        if self.family.habits:
-            defaults["max_image_tokens"] = self.family.habits.max_image_tokens
+        options, defaults = Options.from_keywords(keywords), dict[str, Any]()
+        if habits := self.family.habits:
+            defaults |= {"max_image_tokens": habits.max_image_tokens, "prompt": habits.prompt, "system": habits.system}
         if self.family.chat.opens_thinking:
             defaults["max_new_tokens"] = THINKING_MAX_NEW_TOKENS
             defaults |= self.family.published_sampling() if options.temperature is None else {}

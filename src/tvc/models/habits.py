@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tvc.errors import InputError, first_line
-from tvc.options import Switch, check_count
+from tvc.options import Options, Switch
 from tvc.policy import Policy, parse_policy
 
 _FILE = "tvc.json"
@@ -17,6 +17,8 @@ class Habits:
     policy: Policy
     max_image_tokens: int | None
     thinking: Switch
+    prompt: str | None = None
+    system: str | None = None
 
     def write(self, folder: Path) -> None:
         stored = {"format_version": _FORMAT_VERSION, **vars(self), "policy": str(self.policy)}
@@ -29,8 +31,9 @@ def read_habits(folder: Path) -> Habits | None:
     try:
         stored = json.loads(path.read_bytes())
         if stored["format_version"] <= _FORMAT_VERSION:
-            check_count("max_image_tokens", stored["max_image_tokens"], 1)
-            return Habits(parse_policy(stored["policy"], trusted=False), stored["max_image_tokens"], stored["thinking"])
+            asking = {name: stored.get(name) for name in ("max_image_tokens", "prompt", "system")}
+            Options(**asking)
+            return Habits(parse_policy(stored["policy"], trusted=False), thinking=stored["thinking"], **asking)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} cannot be read ({first_line(error)}); restore it from the training run.") from error
     raise InputError(f"{path} was written by a newer tvc; upgrade tvc.")

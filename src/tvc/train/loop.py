@@ -11,6 +11,7 @@ from itertools import islice
 import torch
 from accelerate import Accelerator
 
+from tvc.errors import InputError
 from tvc.progress import progress_bar
 from tvc.runs import Record
 from tvc.train import checkpoints
@@ -74,6 +75,10 @@ class Loop:
             except _Signalled:
                 self._save()
                 raise Stopped(f"Stopped after step {history.step:,}; run the same command again to resume.") from None
+            except (InputError, MemoryError, torch.OutOfMemoryError):  # in a pass, so the weights are whole
+                if accelerator.num_processes == 1:
+                    self._save()
+                raise
 
     def _step(self, batch: list[Sample], step: int, steps: int) -> Record:
         plan, started = self._plan, time.perf_counter()

@@ -24,7 +24,7 @@ class Plan:
         policy: How looks are laid out, as in `place=move,pool=2`; the data says where they fall. The default is
             `place=append,pool=4`. `none` is plain fine-tuning, without bridge, look or caption.
         max_image_tokens: Budget for each image, stored with the model. The default is the model's own.
-        system: System prompt, for rows that have none.
+        system: System prompt, for rows that have none. It is stored with the model, as is `prompt`.
         prompt: `reason` adds the paper's step-by-step request; anything else is a template with {question}.
         thinking: `on` or `off`, for a model whose chat template can do either. It is stored with the model.
         epochs: Passes over the data.

@@ -70,7 +70,8 @@ def train(
         corpus, rows, saves, cache_bytes = broadcast_object_list(shared)
         steps = plan.max_steps or plan.epochs * steps_in_epoch(len(corpus.training), plan.batch_size)
         history = History(out, rows, saves, folder.work if folder else None, accelerator.log)
-        habits, failure = Habits(_trained_policy(plan, corpus), plan.max_image_tokens, family.chat.thinking), None
+        policy, failure = _trained_policy(plan, corpus), None
+        habits = Habits(policy, plan.max_image_tokens, family.chat.thinking, plan.prompt, plan.system)
         if history.step < steps or saves:
             if folder:
                 announce(tell, plan, corpus, steps, history.step)
