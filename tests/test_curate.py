@@ -289,3 +289,8 @@ def test_one_kind_is_a_part_of_the_mixture_and_lengths_can_vary(tmp_path):
     assert set(map(int, totals)) == set(range(18))
     with pytest.raises(InputError, match="min_steps is 11"):
         drawing.Plan(min_steps=11)
+
+
+def test_a_chain_in_cyrillic_gets_its_look():
+    text = "Сначала читаем таблицу. Затем складываем числа. Потом проверяем сумму. Всё сходится."
+    assert look_offsets(text, 1) == [text.index(" Потом")]

@@ -5,6 +5,7 @@ import pytest
 import torch
 from oracle import noise_image
 from test_evaluate import lines, write_problems
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import tvc
 from tvc import InputError, Options, Problem, Trace
@@ -198,3 +199,23 @@ def test_tenths_weigh_every_token_alike():
     values = np.arange(13.0)
     assert by_tenth(values).mean() == pytest.approx(values.mean())
     assert by_tenth(values)[0] == pytest.approx(0.3 / 1.3)
+
+
+def test_no_tensor_grows_with_the_square_of_the_chain(qwen):
+    class Largest(TorchDispatchMode):
+        elements = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            if torch.is_tensor(result) and not function.is_view:
+                self.elements = max(self.elements, result.numel())
+            return result
+
+    def largest(tokens):
+        layout = qwen.lay_out(tvc.Problem(f"Why {tokens}?", noise_image(0)), tvc.Options())
+        trace = tvc.Trace((Stretch("", tuple(40 + at % 50 for at in range(tokens))),))
+        with Largest() as seen:
+            run(measure(qwen.engine, layout, trace, [50]), qwen.engine.step)
+        return seen.elements
+
+    assert largest(1800) < 3.5 * largest(600)

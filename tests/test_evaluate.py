@@ -1,3 +1,5 @@
+import base64
+import io
 import json
 import shutil
 import signal
@@ -270,3 +272,36 @@ def test_a_moved_model_and_a_moved_run_still_resume(folders, qwen, problems, tmp
     moved = tvc.load(shutil.copytree(folders["qwen2_vl"], tmp_path / "moved"), device="cpu")
     evaluate(moved, problems, (tmp_path / "run").rename(tmp_path / "renamed"), max_new_tokens=2)
     assert moved.engine.work.steps == 0
+
+
+@pytest.mark.parametrize(
+    ("said", "score"),
+    [("1. It says puppy.\n2. That differs.\nINCORRECT", 0), ("1", 100), ("Correct: dog. So it is incorrect", None)],
+)
+def test_a_judge_that_explains_itself_is_not_misread(server, tmp_path, capsys, said, score):
+    (path := tmp_path / "responses.jsonl").write_text(jsonl([{"id": 1, "gold": "dog", "response": "puppy"}]))
+    server.answer = lambda _: {"content": said}
+    run(["grade", str(path), "--json", "--judge", server.url, "--judge-model", "any"])
+    assert json.loads(capsys.readouterr().out)["score"] == score
+
+
+def test_a_cmyk_jpeg_in_base64_is_scored(swayed, tmp_path):
+    noise_image(0, (60, 60)).convert("CMYK").save(content := io.BytesIO(), "JPEG")
+    rows = [{"question": "How many?", "image": base64.b64encode(content.getvalue()).decode(), "answer": 1}]
+    assert evaluate(swayed, rows, tmp_path / "out", policies=["none"])["policies"][0]["score"] == 100
+
+
+def test_an_image_that_the_encoder_cannot_take_fails_only_its_problems(swayed, problems, tmp_path, monkeypatch):
+    noise_image(99, (300, 30)).save(tmp_path / "1.png")
+    encode = swayed.family.encode
+
+    def short_of_memory(encoder, pixels, grid):
+        if grid.width > 3 * grid.height:
+            raise MemoryError
+        return encode(encoder, pixels, grid)
+
+    monkeypatch.setattr(swayed.family, "encode", short_of_memory)
+    summary = evaluate(swayed, problems, tmp_path / "out", policies=["none"])
+    assert (summary["policies"][0]["n"], len(summary["failed"])) == (8, 4)
+    assert "could not be encoded (MemoryError)" in summary["failed"][0]["error"]
+    assert run(["grade", str(tmp_path / "out")]) == 1

@@ -90,7 +90,7 @@ class Cluster:
         self._needs = {"num_gpus": int(on_gpus), "num_cpus": 0 if on_gpus else self._threads}
         device = "cuda" if on_gpus else "cpu"
         checkpoint = model.family.checkpoint
-        name = checkpoint.name if checkpoint.revision else str(Path(checkpoint.folder).absolute())
+        name = checkpoint.identity() if checkpoint.revision else str(Path(checkpoint.folder).absolute())
         self._model_options = replace(model.options, model=name, device=device)
         self.identity = model.identity | {"device": device}
         self._workers: list[_Worker] = []

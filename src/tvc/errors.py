@@ -12,6 +12,10 @@ class ServerFailure(Exception):
     """Another machine failed us. The message is one line that names the cause and the remedy."""
 
 
+class EncoderFailure(RuntimeError):
+    """One image could not be encoded, as for lack of memory."""
+
+
 def unknown(kind: str, name: str, known: Iterable[str]) -> InputError:
     """The error for a misspelt name, with the nearest valid one."""
     choices = list(known)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
+from tvc.errors import EncoderFailure, InputError
 from tvc.jobs import Job, gather
 from tvc.options import Options
 from tvc.problem import Problem
@@ -24,4 +25,7 @@ def solve(
     def finish(name: str) -> Job[None]:
         done(name, (yield from tasks[name](model, layout)))
 
-    yield from gather(map(finish, tasks))
+    try:
+        yield from gather(map(finish, tasks))
+    except (EncoderFailure, FloatingPointError) as error:  # or this problem would stop every resumed run too
+        raise InputError(str(error)) from error

@@ -24,7 +24,7 @@ from tvc.cli.shared import (
 from tvc.datasets.tables import SUFFIXES, table_suffix
 from tvc.diagnose.plan import Plan
 from tvc.errors import InputError
-from tvc.policy import parse_policies
+from tvc.policy import parse_policy
 
 PlanFlags = Annotated[Plan, Parameter(name="*", group=Group("Diagnosis", sort_key=0), consume_multiple=True)]
 _DEFAULT_PLAN = Plan()
@@ -52,7 +52,8 @@ def diagnose(
     """
     from tvc.datasets.problems import ProblemSet
 
-    parse_policies(policy)
+    for spec in policy:
+        parse_policy(spec)
     problems = ProblemSet(_data(words, answer), reading, needs_gold=False)
     loaded = open_model(model)
 

@@ -20,7 +20,7 @@ from tvc.cli.shared import (
     exit_status,
     open_model,
 )
-from tvc.policy import parse_policies
+from tvc.policy import parse_policy
 
 
 def evaluate(
@@ -47,7 +47,8 @@ def evaluate(
     """
     from tvc.datasets.problems import ProblemSet
 
-    parse_policies(policy)
+    for spec in policy:
+        parse_policy(spec)
     decoding.check_samples(samples)
     problems = ProblemSet(data, reading)
     loaded = open_model(model)

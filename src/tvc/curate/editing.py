@@ -18,7 +18,10 @@ _INTERJECTION = re.compile(
 _PLAIN_OPENING = re.compile(r"(?:[a-z]{3,}|[ai]|an|as|at|by|do|if|in|is|it|my|no|on|so|to|we)(?:[',]| [a-zA-Z]{2})")
 _LEAD_IN = re.compile(r"[.!?。！？]?[\s*_#>-]*")
 # After full stops, and between paragraphs, where what follows starts like a sentence.
-_BREAK = re.compile(r"(?:[.!?][\"'”’)*_]*(?=\s+(?:[*#>-]+ ?|\d+\. )*[A-Z])|[。！？]|(?<=\S)(?=\n\s*\n[*# ]*[A-Z]))")
+_OPENER = r"[^\W\d_a-zß-öø-ÿα-ωа-я]"
+_BREAK = re.compile(
+    rf"[.!?][\"'”’)*_]*(?=\s+(?:[*#>-]+ ?|\d+\. )*{_OPENER})|[。！？]|(?<=\S)(?=\n\s*\n[*# ]*{_OPENER})"
+)
 _UNESCAPED_DOLLAR = re.compile(r"(?<!\\)\$")
 _REACH = 0.3  # of the stretch between two looks: how far a look moves to meet a reflection point
 _ANSWER_REACH_CHARACTERS = 300

@@ -47,9 +47,9 @@ def curate(
     chat = Chat(checkpoint.folder)
     funnel = Funnel(chat, lengths, plan)
 
+    if _reads_from(traces, Path(out).expanduser()):
+        raise InputError(f"--out {out} would overwrite the traces that it reads; name another folder.")
     with RunFolder(out, "curate", {}, "captions.jsonl") as folder:
-        if _reads_from(traces, folder):
-            raise InputError(f"--out {out} would overwrite the traces that it reads; name another folder.")
         settings = asdict(lengths) | asdict(plan) | {"captioner": plan.captioner_model or plan.captioner}
         described = {
             "model": checkpoint.name,
@@ -78,11 +78,9 @@ def curate(
     return summary
 
 
-def _reads_from(traces: Data, folder: RunFolder) -> bool:
-    return isinstance(traces, str | Path) and folder.path.resolve() in (
-        Path(traces).resolve(),
-        Path(traces).resolve().parent,
-    )
+def _reads_from(traces: Data, out: Path) -> bool:
+    source = Path(traces).expanduser().resolve() if isinstance(traces, str | Path) else None
+    return source is not None and out.resolve() in (source, source.parent)
 
 
 def _captioned(window: list[Outcome], captioner: Captioner | None) -> Iterator[Outcome]:

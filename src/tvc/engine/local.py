@@ -25,7 +25,7 @@ from tvc.engine.scheduler import Chunk, Scheduler
 from tvc.engine.signals import ShareMeter, record_margins
 from tvc.engine.speculator import Speculator
 from tvc.engine.stock import StockDecoder
-from tvc.errors import InputError
+from tvc.errors import EncoderFailure, InputError, first_line
 from tvc.models.family import Family
 from tvc.models.language import fits_tuned_decoder
 from tvc.policy.triggers import Signal
@@ -187,7 +187,8 @@ class LocalEngine:
                 for view, _ in generation.views_within(start, stop):
                     self.features.whole(view, self._upcoming_views())
             except Exception as error:
-                generation.continuation.failure = error
+                failure = EncoderFailure(f"An image could not be encoded ({first_line(error)}); scale it down.")
+                generation.continuation.failure = error if isinstance(error, InputError) else failure
                 self.scheduler.remove(generation)
                 self.scheduler.restart()
                 return False

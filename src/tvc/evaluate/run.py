@@ -67,6 +67,7 @@ def evaluate(
             limit=problems.limit,
             judge_model=judge.judge_model if judge else None,
         )
+        (folder.path / "summary.json").unlink(missing_ok=True)  # until it is back, the run counts as unfinished
         # Verdicts appear as they are reached. At the end the file is written again, in order and with the judge's.
         results = Journal(folder.path / "results.jsonl")
         collector.collect(

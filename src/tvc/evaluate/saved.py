@@ -1,5 +1,6 @@
 """`grade` and `compare`: scoring responses that already exist."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
@@ -13,7 +14,7 @@ from tvc.errors import InputError
 from tvc.evaluate.scoreboard import Arm, findings, summarise
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.values import tidy
-from tvc.runs import json_line, read_settings, replacing
+from tvc.runs import SETTINGS_FILE, json_line, read_settings, replacing
 from tvc.verdicts import verdict_record, with_verdicts
 
 _RUN_FILES = ("results.jsonl", "traces.jsonl", "judge.jsonl", "settings.json", "summary.json", "report.html")
@@ -32,7 +33,9 @@ def grade(
     if judge and judge.judge:
         for _ in read_responses(responses, data):  # a bad row is named before any call is paid for
             pass
-        referee = Judge(judge, target.with_name(f"{target.name}.judge") if target else None)
+        beside = target.with_name(f"{target.name}.judge") if target else None
+        run = Path(responses).expanduser()
+        referee = Judge(judge, run / "judge.jsonl" if (run / SETTINGS_FILE).exists() else beside)
     arms: dict[str, Arm] = {}
     problems: dict[str, int] = {}
     with replacing(target) if target else nullcontext() as file:
@@ -45,7 +48,7 @@ def grade(
             arms[response.policy].add(response, verdict)
             if file:
                 file.write(json_line(verdict_record(response, verdict)))
-    result = _result(list(arms.values()), same_model=True)
+    result = _result(list(arms.values()), [responses])
     return result["policies"][0] | result | {"judge_failure": referee.failure if referee else None}
 
 
@@ -73,7 +76,7 @@ def compare(runs: Sequence[DataPath], *, data: DataOptions | None = None) -> dic
     for arm in others:
         if first.outcomes.keys().isdisjoint(arm.outcomes):
             raise InputError(f"{arm.name} shares no id with {first.name}; compare runs of the same problems.")
-    return _result([first, *others], same_model=len(runs) == 1)
+    return _result([first, *others], runs)
 
 
 def _with_problem_ids(run: DataPath, data: DataOptions) -> Iterator[Response]:
@@ -85,12 +88,19 @@ def _with_problem_ids(run: DataPath, data: DataOptions) -> Iterator[Response]:
         yield response
 
 
-def _result(arms: list[Arm], same_model: bool) -> dict[str, Any]:
+def _result(arms: list[Arm], sources: Sequence[DataPath]) -> dict[str, Any]:
     if not arms:
         raise InputError("No response is of the kind that the benchmark uses; try --benchmark custom.")
-    policies = summarise(arms, same_model)
-    complete = not any(policy["ungraded"] for policy in policies)
-    return {"policies": policies, "findings": findings(policies), "complete": complete}
+    policies = summarise(arms, same_model=len(sources) == 1)
+    unfinished = [os.fspath(source) for source in sources if _is_unfinished(Path(source).expanduser())]
+    complete = not unfinished and not any(policy["ungraded"] for policy in policies)
+    return {"policies": policies, "findings": findings(policies), "unfinished": unfinished, "complete": complete}
+
+
+def _is_unfinished(run: Path) -> bool:
+    """Short replies finish first, so the score of part of a run is biased."""
+    summary = run / "summary.json"
+    return (run / SETTINGS_FILE).exists() and (not summary.exists() or bool(json.loads(summary.read_bytes())["failed"]))
 
 
 def _output_file(responses: DataPath, out: DataPath) -> Path:

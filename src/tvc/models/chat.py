@@ -85,7 +85,16 @@ class Chat:
     def decoder(self) -> Callable[[int], str]:
         """Maps each token to the text that it completes, which is empty in the middle of a character."""
         stream = DecodeStream(skip_special_tokens=True)
-        return lambda token: stream.step(self._backend, token) or ""
+
+        def step(token: int) -> str:
+            nonlocal stream
+            try:
+                return stream.step(self._backend, token) or ""
+            except Exception:  # with byte tokens, a broken character can spoil the one already given out
+                stream = DecodeStream(skip_special_tokens=True)
+                return stream.step(self._backend, token) or ""
+
+        return step
 
     def escape_reply(self, text: str) -> str:
         """A reply to learn from. Its think tags are the tokens that the model should write; the rest is text."""

@@ -74,14 +74,18 @@ class Checkpoint:
 
 
 def find_checkpoint(name: str, runs_here: bool = True) -> Checkpoint:
-    """A local folder, or a hub model with all but its weights downloaded. On a server it may be quantised."""
+    """A local folder, or a hub model with all but its weights downloaded. On a server it may be quantised.
+
+    A hub id may end in @revision.
+    """
     folder = Path(name).expanduser()
     if folder.is_dir():
         return Checkpoint(name, folder, _model_type(name, folder / "config.json", runs_here), None)
     if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
         raise InputError(f"Model {name!r} is not a folder; give a model's folder or its hub id.")
+    name, _, revision = name.partition("@")
     try:
-        config = Path(hf_hub_download(name, "config.json"))
+        config = Path(hf_hub_download(name, "config.json", revision=revision or None))
         model_type = _model_type(name, config, runs_here)
         with disable_progress_bars():
             snapshot_download(name, revision=config.parent.name, allow_patterns=_SMALL_FILES, ignore_patterns="*/*")
