@@ -284,9 +284,9 @@ def test_one_kind_is_a_part_of_the_mixture_and_lengths_can_vary(tmp_path):
     mixture = lines(tmp_path / "all" / "problems.jsonl")
     assert lines(tmp_path / "tables" / "problems.jsonl") == [each for each in mixture if each["kind"] == "table"]
     assert {problem["steps"] for problem in mixture} == {3, 4, 5}
-    synth(40, tmp_path / "small", drawing.Plan(steps=16, kind="chart", max_total=17))
-    totals = re.findall(r"= (-?\d+)", (tmp_path / "small" / "traces.jsonl").read_text())
-    assert set(map(int, totals)) == set(range(18))
+    synth(12, tmp_path / "joined", drawing.Plan(join=True))
+    for trace in lines(tmp_path / "joined" / "traces.jsonl"):
+        assert "".join(re.findall(r"is (\d)\. The number", trace["response"])) == trace["answer"]
     with pytest.raises(InputError, match="min_steps is 11"):
         drawing.Plan(min_steps=11)
 

@@ -20,8 +20,8 @@ class Plan:
         kind: Draw only this kind of picture. The default is each in turn.
         steps: Readings of the image in each problem, from 2 to 16. This sets the chain's length.
         min_steps: Give each problem a number of readings from this up to `steps`.
-        max_total: From 17. A chart's or table's step subtracts wherever adding would pass this, which keeps the
-            arithmetic within a small model's reach.
+        join: The answer is the digits side by side, and not their total. It needs no arithmetic, at which a small
+            model fails more often than at reading.
         questions_per_image: Problems that share one image.
         seed: The same seed gives the same problems, and a higher count only adds to them.
     """
@@ -30,7 +30,7 @@ class Plan:
     kind: Kind | None = None
     steps: int = 10
     min_steps: int | None = None
-    max_total: int | None = None
+    join: bool = False
     questions_per_image: int = 4
     seed: int = 0
 
@@ -41,6 +41,5 @@ class Plan:
             raise unknown("kind", str(self.kind), get_args(Kind))
         check_count("steps", self.steps, 2, MAX_STEPS)
         check_count("min_steps", self.min_steps, 2, self.steps)
-        check_count("max_total", self.max_total, 17)  # so that one of adding and subtracting always fits
         check_count("questions_per_image", self.questions_per_image, 1, 8)
         check_count("seed", self.seed, 0)

@@ -1,7 +1,6 @@
 """`synth`: problems, their images and their worked traces."""
 
 import hashlib
-import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from itertools import accumulate, count, islice
@@ -24,7 +23,8 @@ def synth(count: int, out: DataPath, plan: Plan | None = None) -> dict[str, Any]
     """Write `count` problems to the folder `out`. Images that are already there are not drawn again."""
     plan = plan or Plan()
     check_count("count", count, 1, MAX_PROBLEMS)
-    with RunFolder(out, "synth", asdict(plan), "problems.jsonl") as folder:
+    fixed = asdict(plan) | {"join": plan.join or None}  # as in a folder that does not name it
+    with RunFolder(out, "synth", fixed, "problems.jsonl") as folder:
         (folder.path / "images").mkdir(exist_ok=True)
         images, previous = 0, ""
         with (
@@ -38,12 +38,12 @@ def synth(count: int, out: DataPath, plan: Plan | None = None) -> dict[str, Any]
                     with replacing(path, binary=True) as file:
                         scene.image().save(file, "PNG", compress_level=3)
                 images, previous = images + (name != previous), name
-                answer = str(sum(step.sign * step.digit for step in steps))
+                answer = str(_running(steps, plan.join)[-1])
                 example = Example(
                     id=f"{plan.split}-{plan.seed}-{number}",
-                    question=scene.question(steps),
+                    question=scene.question(steps, plan.join),
                     images=(path,),
-                    response=_worked(scene, steps),
+                    response=_worked(scene, steps, plan.join),
                     key=AnswerKey((answer,)),
                     caption=scene.caption(),
                     verified=True,
@@ -72,18 +72,24 @@ def _problems(plan: Plan) -> Iterator[tuple[Scene, str, list[Step]]]:
         for _ in range(20 * plan.questions_per_image):
             if len(questions) < plan.questions_per_image:
                 length = chance.randint(plan.min_steps, plan.steps) if plan.min_steps else plan.steps
-                steps = scene.steps(chance, length, plan.max_total or math.inf)
-                questions[scene.question(steps)] = steps
+                steps = scene.steps(chance, length)
+                questions[scene.question(steps, plan.join)] = steps
         yield from ((scene, name, steps) for steps in questions.values())
 
 
-def _worked(scene: Scene, steps: list[Step]) -> str:
+def _running(steps: list[Step], join: bool) -> list[int]:
+    if join:
+        return list(accumulate((step.digit for step in steps), lambda number, digit: 10 * number + digit))
+    return list(accumulate(step.sign * step.digit for step in steps))
+
+
+def _worked(scene: Scene, steps: list[Step], join: bool) -> str:
     """With a reflection point half way, where `curate` will put its look."""
-    totals = list(accumulate(step.sign * step.digit for step in steps))
-    lines = [f"I will read the {scene.noun} one value at a time and keep a running total."]
+    totals, noun = _running(steps, join), "number" if join else "total"
+    lines = [f"I will read the {scene.noun} one value at a time and keep a running {noun}."]
     for index, step in enumerate(steps):
         if index == len(steps) // 2:
             lines.append(f"Wait, the next values need a fresh reading of the {scene.noun}.")
-        sum_so_far = f"{totals[index - 1]} {'+' if step.sign > 0 else '-'} {step.digit} = " if index else ""
-        lines.append(f"{step.reading} {step.digit}. The total is now {sum_so_far}{totals[index]}.")
+        sum_so_far = f"{totals[index - 1]} {'+' if step.sign > 0 else '-'} {step.digit} = " if index and not join else ""
+        lines.append(f"{step.reading} {step.digit}. The {noun} is now {sum_so_far}{totals[index]}.")
     return "\n".join([*lines, f"The answer is {totals[-1]}."])

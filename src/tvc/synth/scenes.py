@@ -34,12 +34,12 @@ class Scene(ABC):
     def caption(self) -> str: ...
 
     @abstractmethod
-    def steps(self, chance: Random, count: int, max_total: float) -> list[Step]:
+    def steps(self, chance: Random, count: int) -> list[Step]:
         """No digit is read twice, so the text so far never holds the next one."""
 
-    def question(self, steps: list[Step]) -> str:
-        rest = ", ".join(_signed(step) for step in steps[1:])
-        return f"Start with {steps[0].instruction}. Then {rest}. What is the total?"
+    def question(self, steps: list[Step], join: bool) -> str:
+        rest = ", ".join(f"append {step.instruction}" if join else _signed(step) for step in steps[1:])
+        return f"Start with {steps[0].instruction}. Then {rest}. What is the {'number' if join else 'total'}?"
 
     def image(self) -> Image.Image:
         image = Image.new("RGB", (SIDE, SIDE), "white")
@@ -55,12 +55,11 @@ def _write(canvas: ImageDraw.ImageDraw, x: float, y: float, text: object, size: 
     canvas.text((x, y), str(text), "black", _font(size), anchor="mm")
 
 
-def _with_signs(chance: Random, steps: list[Step], max_total: float) -> list[Step]:
+def _with_signs(chance: Random, steps: list[Step]) -> list[Step]:
     """Some steps subtract, but the total never goes below zero."""
     signed, total = [], 0
     for step in steps:
-        subtracts = step.digit <= total and (chance.random() < 0.3 or total + step.digit > max_total)
-        signed.append(step._replace(sign=-1 if subtracts else 1))
+        signed.append(step._replace(sign=-1 if step.digit <= total and chance.random() < 0.3 else 1))
         total += signed[-1].sign * step.digit
     return signed
 
@@ -83,10 +82,10 @@ class Chart(Scene):
         groups = (f"{name} {self.bars[name, 'blue']} and {self.bars[name, 'orange']}" for name in self.names)
         return f"The blue and orange bars are: {', '.join(groups)}."
 
-    def steps(self, chance: Random, count: int, max_total: float) -> list[Step]:
+    def steps(self, chance: Random, count: int) -> list[Step]:
         chosen = chance.sample(list(self.bars.items()), count)
         steps = [Step(f"{colour} {name}", f"The {colour} bar for {name} is", bar) for (name, colour), bar in chosen]
-        return _with_signs(chance, steps, max_total)
+        return _with_signs(chance, steps)
 
 
 class Table(Scene):
@@ -114,10 +113,10 @@ class Table(Scene):
         rows = (f"{name}: {', '.join(str(self.cells[name, day]) for day in self.columns)}." for name in self.names)
         return f"The columns are {', '.join(self.columns)}. {' '.join(rows)}"
 
-    def steps(self, chance: Random, count: int, max_total: float) -> list[Step]:
+    def steps(self, chance: Random, count: int) -> list[Step]:
         chosen = chance.sample(list(self.cells.items()), count)
         steps = [Step(f"{name} on {day}", f"The cell for {name} on {day} is", cell) for (name, day), cell in chosen]
-        return _with_signs(chance, steps, max_total)
+        return _with_signs(chance, steps)
 
 
 class Grid(Scene):
@@ -139,7 +138,7 @@ class Grid(Scene):
         rows = (f"Row {row + 1}: {', '.join(str(self.cells[row, column]) for column in range(5))}." for row in range(5))
         return f"The yellow cell is in row {self.start[0] + 1}, column {self.start[1] + 1}. {' '.join(rows)}"
 
-    def steps(self, chance: Random, count: int, max_total: float) -> list[Step]:
+    def steps(self, chance: Random, count: int) -> list[Step]:
         path = [("", self.start)]
         while len(path) < count:
             (row, column), visited = path[-1][1], {cell for _, cell in path}
@@ -148,9 +147,10 @@ class Grid(Scene):
             path = [*path, chance.choice(free)] if free else path[:1]  # a dead end: walk again
         return [Step(move, self._reading(move, *cell), self.cells[cell]) for move, cell in path]
 
-    def question(self, steps: list[Step]) -> str:
+    def question(self, steps: list[Step], join: bool) -> str:
         moves = ", ".join(step.instruction for step in steps[1:])
-        return f"Start on the yellow cell and move {moves}. What is the total of all the cells visited?"
+        wanted = "number made by the digits" if join else "total"
+        return f"Start on the yellow cell and move {moves}. What is the {wanted} of all the cells visited?"
 
     @staticmethod
     def _reading(move: str, row: int, column: int) -> str:
