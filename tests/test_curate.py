@@ -15,8 +15,8 @@ from tvc.cli.main import run
 from tvc.curate.editing import look_offsets, prune_reflections
 from tvc.curate.plan import Plan
 from tvc.curate.run import curate
-from tvc.curate.sharegpt import ShareGpt
 from tvc.datasets.problems import ProblemSet
+from tvc.datasets.sharegpt import ShareGpt
 from tvc.datasets.source import DataOptions
 from tvc.datasets.traces import read_examples
 from tvc.grading.rules import grade

@@ -16,7 +16,7 @@ from tiny_models import save_idefics3
 from traces import BRIDGE, QUESTION, RESPONSE, rows, weights_of
 
 import tvc
-from tvc.datasets.traces import Example, Revisit
+from tvc.datasets.examples import Example, Revisit
 from tvc.engine import local
 from tvc.grading.key import AnswerKey
 from tvc.images import load_picture

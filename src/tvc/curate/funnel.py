@@ -4,24 +4,21 @@ import hashlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import lru_cache
 from itertools import islice
-from pathlib import Path
 
 from tvc.answers import THINK_CLOSE, THINK_OPEN, extract_answer
 from tvc.chains import Lengths
 from tvc.curate.editing import look_offsets, prune_reflections
 from tvc.curate.overlap import Overlap
 from tvc.curate.plan import Plan
-from tvc.datasets.traces import BadExample, Example, Revisit
+from tvc.datasets.examples import BadExample, Example, Revisit, picture_checker
 from tvc.errors import InputError
 from tvc.grading.rules import grade
-from tvc.images import load_picture
+from tvc.images import Picture
 from tvc.loops import text_loops
 from tvc.models.chat import Chat
 
 WINDOW = 256
-_NO_TOKEN_IS_LONGER = 64  # characters, so that a huge response is dropped without being tokenised
 
 
 @dataclass(frozen=True)
@@ -35,26 +32,12 @@ class Outcome:
     pruned: bool = False
 
 
-@lru_cache(maxsize=65_536)
-def _digest_of_file(path: Path) -> str:
-    return load_picture(path).digest
-
-
-def _digests(example: Example | BadExample) -> tuple[str, ...] | InputError:
-    """Decoding is the only proof that an image can be trained on."""
-    try:
-        images = example.images if isinstance(example, Example) else ()
-        return tuple(_digest_of_file(each) if isinstance(each, Path) else load_picture(each).digest for each in images)
-    except InputError as error:
-        return error
-
-
 class Funnel:
     def __init__(self, chat: Chat, lengths: Lengths, plan: Plan) -> None:
         self._chat, self._lengths, self._plan = chat, lengths, plan
         self._overlap = Overlap(plan.exclude)
         self._seen: set[bytes] = set()
-        _digest_of_file.cache_clear()
+        self._pictures = picture_checker()
 
     def windows(self, rows: Iterable[tuple[str, Example | BadExample]]) -> Iterator[list[Outcome]]:
         """Tokenising and decoding images release the interpreter, so they run one window ahead of the rest."""
@@ -64,26 +47,27 @@ class Funnel:
             while True:
                 window = list(islice(remaining, WINDOW))
                 examples = [example for _, example in window]
-                started = (window, pool.submit(self._count_tokens, examples), pool.map(_digests, examples))
+                started = (window, pool.submit(self._count_tokens, examples), pool.map(self._pictures, examples))
                 if ready:
-                    earlier, counts, digests = ready
-                    facts = zip(earlier, counts.result(), digests, strict=True)
+                    earlier, counts, pictures = ready
+                    facts = zip(earlier, counts.result(), pictures, strict=True)
                     yield [self._sift(*row, tokens, found) for row, tokens, found in facts]
                 if not window:
                     return
                 ready = started
 
     def _count_tokens(self, examples: list[Example | BadExample]) -> list[int]:
-        most = _NO_TOKEN_IS_LONGER * (self._lengths.max_tokens + 1)
+        most = self._chat.longest_token * (self._lengths.max_tokens + 1)  # more is too long whatever it holds
         return self._chat.count_tokens([each.response[:most] if isinstance(each, Example) else "" for each in examples])
 
     def _sift(
-        self, name: str, example: Example | BadExample, tokens: int, digests: tuple[str, ...] | InputError
+        self, name: str, example: Example | BadExample, tokens: int, pictures: tuple[Picture, ...] | InputError
     ) -> Outcome:
         if isinstance(example, BadExample):
             return Outcome(name, reason=example.reason, detail=str(example))
-        if isinstance(digests, InputError):
-            return Outcome(name, reason="bad_image", detail=f"Trace {name}: {digests}")
+        if isinstance(pictures, InputError):
+            return Outcome(name, reason="bad_image", detail=f"Trace {name}: {pictures}")
+        digests = tuple(picture.digest for picture in pictures)
         pruned = (
             prune_reflections(example.response, self._plan.max_reflections)
             if tokens <= 2 * self._lengths.max_tokens

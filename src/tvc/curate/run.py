@@ -12,9 +12,10 @@ from tvc.chains import Lengths
 from tvc.curate.captions import Captioner
 from tvc.curate.funnel import Funnel, Outcome
 from tvc.curate.plan import Plan
-from tvc.curate.sharegpt import DATASET_INFO, FILE_NAME, ShareGpt
+from tvc.datasets.examples import Example
+from tvc.datasets.sharegpt import DATASET_INFO, FILE_NAME, ShareGpt
 from tvc.datasets.source import Data, DataOptions, DataPath
-from tvc.datasets.traces import Example, read_examples
+from tvc.datasets.traces import read_examples
 from tvc.engine.devices import choose_device, default_model
 from tvc.errors import InputError
 from tvc.images import load_picture

@@ -11,11 +11,11 @@ from tvc.answers import THINK_CLOSE
 from tvc.chains import Lengths
 from tvc.cluster import open_cluster
 from tvc.collector import Collector
+from tvc.datasets.examples import Example
 from tvc.datasets.image_cells import find_image
 from tvc.datasets.problems import Item, ProblemSet
 from tvc.datasets.responses import Response
 from tvc.datasets.source import Data, DataOptions, DataPath
-from tvc.datasets.traces import Example
 from tvc.distill.plan import TeacherOptions
 from tvc.distill.teachers import LocalTeacher, RemoteTeacher, Teacher
 from tvc.errors import InputError

@@ -7,8 +7,8 @@ from itertools import accumulate, count, islice
 from random import Random
 from typing import Any, get_args
 
+from tvc.datasets.examples import Example
 from tvc.datasets.source import DataPath
-from tvc.datasets.traces import Example
 from tvc.grading.key import AnswerKey
 from tvc.options import check_count
 from tvc.progress import progress_bar
@@ -90,6 +90,7 @@ def _worked(scene: Scene, steps: list[Step], join: bool) -> str:
     for index, step in enumerate(steps):
         if index == len(steps) // 2:
             lines.append(f"Wait, the next values need a fresh reading of the {scene.noun}.")
-        sum_so_far = f"{totals[index - 1]} {'+' if step.sign > 0 else '-'} {step.digit} = " if index and not join else ""
+        sign = "+" if step.sign > 0 else "-"
+        sum_so_far = f"{totals[index - 1]} {sign} {step.digit} = " if index and not join else ""
         lines.append(f"{step.reading} {step.digit}. The {noun} is now {sum_so_far}{totals[index]}.")
     return "\n".join([*lines, f"The answer is {totals[-1]}."])

@@ -6,16 +6,17 @@ from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import lru_cache, partial
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
 from tvc.context import View
+from tvc.datasets.examples import BadExample, Example, picture_checker, store_image
 from tvc.datasets.source import Data, DataOptions
-from tvc.datasets.traces import BadExample, Example, read_examples, store_image
+from tvc.datasets.traces import read_examples
 from tvc.errors import InputError
-from tvc.images import Picture, load_picture
+from tvc.images import Picture
 from tvc.models.family import Family
 from tvc.models.language import can_lengthen
 from tvc.problem import Problem
@@ -26,7 +27,6 @@ from tvc.train.student import Passage
 
 # At least `curate`'s longest trace with its question, images and caption.
 _DEFAULT_LENGTHS = (12_288, 32_768)
-_NO_TOKEN_IS_LONGER = 64  # characters, so that a huge response is left out without being tokenised
 _WINDOW = 256
 _FEWEST_TO_SPLIT, _HELD_OUT_SHARE, _MOST_HELD_OUT = 200, 0.02, 256
 
@@ -91,7 +91,7 @@ class _Writer:
     def __init__(self, corpus: Corpus, file: IO[bytes], family: Family, plan: Plan) -> None:
         self._corpus, self._file = corpus, file
         self._passages = partial(passages, family, options=plan.options, policy=plan.layout)
-        self._picture = lru_cache(maxsize=65_536)(self._check_picture)
+        self._pictures, self._longest_token = picture_checker(), family.chat.longest_token
         self._digest = hashlib.sha256()
 
     def add(self, data: Data, reading: DataOptions, role: str) -> tuple[list[bytes], list[Sample]]:
@@ -133,7 +133,7 @@ class _Writer:
             corpus.excluded["unfinished"] += 1
             return ()
         texts = (example.question, example.response, *(turn.text for turn in example.history))
-        huge = sum(map(len, texts)) > _NO_TOKEN_IS_LONGER * corpus.max_length
+        huge = sum(map(len, texts)) > self._longest_token * corpus.max_length  # and so is never tokenised
         if not huge:
             Problem(
                 example.question + example.response + "".join(look.caption for look in example.looks),
@@ -155,27 +155,13 @@ class _Writer:
     def _with_pictures(
         self, data: Data, reading: DataOptions
     ) -> Iterator[tuple[Example | BadExample, tuple[Picture, ...] | InputError]]:
-        """Decoding is the only proof that an image can be trained on. It releases the interpreter."""
+        """Decoding releases the interpreter."""
         examples = (example for _, example in read_examples(data, reading))
         with ThreadPoolExecutor() as pool, progress_bar("Checking") as bar:
             while window := list(islice(examples, _WINDOW)):
                 for example, pictures in zip(window, pool.map(self._pictures, window), strict=True):
                     yield example, pictures if isinstance(pictures, InputError) else tuple(map(self._on_disk, pictures))
                 bar.update(len(window))
-
-    def _pictures(self, example: Example | BadExample) -> tuple[Picture, ...] | InputError:
-        if isinstance(example, BadExample):
-            return example
-        try:
-            return tuple(
-                self._picture(each) if isinstance(each, Path) else load_picture(each) for each in example.images
-            )
-        except InputError as error:
-            return error
-
-    @staticmethod
-    def _check_picture(path: Path) -> Picture:
-        return replace(load_picture(path), content=path.absolute())
 
     def _on_disk(self, picture: Picture) -> Picture:
         if not isinstance(picture.content, bytes):

@@ -8,7 +8,7 @@ import numpy as np
 
 from tvc.answers import ANSWER_MARKER, THINK_CLOSE, THINK_OPEN
 from tvc.context import Context, Tokens
-from tvc.datasets.traces import Example
+from tvc.datasets.examples import Example
 from tvc.errors import InputError
 from tvc.images import Picture
 from tvc.models.family import Family
