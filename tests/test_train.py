@@ -29,6 +29,7 @@ from tvc.train.corpus import Entry
 from tvc.train.learner import Learner
 from tvc.train.passages import as_trace, passages
 from tvc.train.plan import Plan
+from tvc.train.products import through_onednn
 from tvc.train.run import train
 from tvc.train.student import Pack, Student
 from tvc.train.weights import load_trainable
@@ -54,7 +55,7 @@ def supervised_text(family, found):
 def run_student(family, found, recompute=False):
     stock, _ = load_trainable(family, 0)
     encode = partial(family.encode, family.vision(stock).encoder)
-    pack = Pack(family, found, lambda picture, grid: encode(picture.pixels(), grid))
+    pack = Pack(family, found, lambda picture, grid: encode(family.preprocess(picture.pixels(), grid), grid))
     return stock, *Student(family, stock).train()(pack, recompute)
 
 
@@ -178,6 +179,21 @@ def test_a_traces_text_stays_text_but_for_its_think_tags(qwen):
     assert [token for token in reply if len(token) > 6] == ["<think>", "</think>", "<|im_end|>"]
 
 
+@pytest.mark.parametrize("rows", [0, 1, 37])
+def test_onednn_gives_a_linear_layers_own_output_and_gradients(rows):
+    torch.manual_seed(0)
+    layers = torch.nn.Sequential(torch.nn.Linear(24, 50), torch.nn.Tanh(), torch.nn.Linear(50, 7, bias=False))
+    inputs = torch.randn(2, rows, 24, requires_grad=True)
+
+    def results():
+        outputs = layers(inputs)
+        return outputs, *torch.autograd.grad(outputs.square().sum(), [inputs, *layers.parameters()])
+
+    expected = results()
+    through_onednn(layers)
+    torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
+
+
 def test_the_chunked_loss_equals_the_plain_one(monkeypatch):
     monkeypatch.setitem(chunked._LOGITS_AT_ONCE, "cpu", 7 * 300)
     states, head = torch.randn(50, 8, requires_grad=True), torch.randn(300, 8, requires_grad=True)
@@ -220,7 +236,7 @@ def test_the_saved_folder_is_the_trained_model(folder, tmp_path, monkeypatch, ra
     family, found = trained.family, laid_out(trained.family)
     stock, _, reloaded = run_student(family, found)
     encode = partial(family.encode, family.vision(stock).encoder)
-    _, in_training = learners[0].student(Pack(family, found, lambda picture, grid: encode(picture.pixels(), grid)))
+    _, in_training = learners[0].student(Pack(family, found, lambda picture, grid: encode(family.preprocess(picture.pixels(), grid), grid)))
     torch.testing.assert_close(reloaded, in_training, atol=1e-3, rtol=0)
 
     before, after = Oracle(folder), Oracle(tmp_path / "out")

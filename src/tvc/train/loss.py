@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 
+from tvc.train.products import product
+
 _LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
 
 
@@ -26,14 +28,14 @@ class _ChunkedLoss(torch.autograd.Function):
         step = max(1, _LOGITS_AT_ONCE[device] // len(head))
         for start in range(0, len(states), step):
             rows = slice(start, start + step)
-            log_probabilities = (states[rows] @ head.T).log_softmax(-1, dtype=torch.float32)
+            log_probabilities = product(states[rows], head).log_softmax(-1, dtype=torch.float32)
             chosen = (torch.arange(len(log_probabilities), device=states.device), targets[rows])
             losses[rows] = -log_probabilities[chosen]
             if states_grad is not None:
                 errors = log_probabilities.clamp_(min=-60).exp_()  # lower would be slow subnormals, and nothing
                 errors[chosen] -= 1
                 errors = errors.to(dtype)
-                states_grad[rows] = errors @ head
+                states_grad[rows] = product(errors, head.T)
                 if head_grad is not None and dtype == torch.float32:
                     head_grad.addmm_(errors.T, states[rows])
                 elif head_grad is not None:

@@ -1,5 +1,6 @@
 """`train`: check the data, fine-tune, and leave a model folder that knows how it looks back."""
 
+import gc
 import importlib.util
 import os
 import shutil
@@ -32,6 +33,7 @@ from tvc.train.history import History
 from tvc.train.learner import Learner
 from tvc.train.loop import Diverged, Loop, Stopped, signals_noted
 from tvc.train.plan import Plan, make_plan
+from tvc.train.products import through_onednn
 from tvc.train.storage import SCRATCH, open_folder, prepare, publish
 from tvc.train.student import Student
 from tvc.train.summary import announce, summarise
@@ -83,6 +85,7 @@ def train(
                 failure = stop
             else:
                 del model
+                gc.collect()  # its layers refer to themselves
                 if folder:
                     publish(family, learnt, plan, habits, corpus, out)
                     history.commit(finished=True)
@@ -142,6 +145,8 @@ def _learn(
 ) -> dict[str, torch.Tensor]:
     dtype = getattr(torch, plan.dtype)
     encoder = place_frozen(family.vision(model).encoder, accelerator.device, dtype)
+    if accelerator.device.type == "cpu" and dtype == torch.float32:
+        through_onednn(model)
     folder = history.folder / SCRATCH / "encoded"
     images = EncodedImages(family, encoder, folder, cache_bytes // accelerator.num_processes)
     learner = Learner(accelerator, family, Student(family, model), images, corpus, plan, dtype)
