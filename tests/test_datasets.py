@@ -130,6 +130,12 @@ def test_vlmevalkit_with_letter_columns_base64_and_paths_from_a_folder_above(rea
     assert essence([named]) == essence([held])
 
 
+def test_a_vlmevalkit_row_may_name_the_row_that_holds_its_image(read):
+    images = {1: 2, 2: base64.b64encode(PNG).decode(), 3: 2}
+    rows = [{"index": index, "question": "Why?", "answer": 4, "image": image} for index, image in images.items()]
+    assert [content for item in read("a.tsv", delimited(rows, "\t")) for _, content in item.files()] == [PNG] * 3
+
+
 @pytest.mark.parametrize("cell", ['["img/a b.png", "img/a b.png"]', "img/a b.png; img/a b.png"])
 def test_several_images_in_one_cell(read, cell):
     (item,) = read("a.csv", delimited([{"question": "Q", "images": cell, "answer": "[0, 1]"}]))
