@@ -228,6 +228,19 @@ def test_a_local_teacher_gives_what_ask_gives(qwen, tmp_path):
     assert summary["dropped"] == {"truncated": 1}
 
 
+def test_a_teacher_that_refuses_max_tokens_and_a_temperature_is_asked_in_its_own_terms(teach, server):
+    def reasoner(request):
+        if "max_tokens" in request:
+            return {"status": 400, "message": "Unsupported parameter: 'max_tokens' is not supported with this model."}
+        if request.get("temperature", 1) != 1:
+            return {"status": 400, "message": "Unsupported value: 'temperature' does not support 0 with this model."}
+        return solve({"temperature": 0} | request)
+
+    summary = teach(reasoner)
+    assert (summary["kept"], summary["complete"]) == (2, True)
+    assert server.requests[-1]["max_completion_tokens"] == server.requests[0]["max_tokens"]
+
+
 def test_samples_escape_a_checkpoints_top_k_on_a_server_that_knows_the_field(teach, server):
     assert teach(solve)["kept"] == 2
     assert {(each.get("top_k"), each.get("top_p")) for each in server.requests} == {(None, None), (-1, 1)}

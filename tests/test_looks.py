@@ -100,7 +100,8 @@ def test_a_model_that_doubts_its_answer_can_look_again(qwen, script):
     [
         (IMAGE, "none", "takes no looks"),
         (None, "paper", "no image"),
-        (IMAGE, "auto", "before reflection or every:512 fired"),
+        (IMAGE, "periodic", "before reflection or every:512 fired"),
+        (IMAGE, "auto", "did not call for its image"),
         (IMAGE, "paper", "before another sentence began"),
     ],
 )
@@ -176,3 +177,9 @@ def test_a_trace_as_the_first_release_stored_it_still_opens():
     trace = Trace.from_record({"parts": parts, "prompt_tokens": 70, "finish_reason": "stop", "no_look_reason": None})
     assert (trace.text, trace.answer, trace.completion_tokens) == ("Tall.\nAgain: The answer is 5.", "5", 3)
     assert Trace.from_record(trace.to_record()) == trace
+
+
+def test_auto_forces_no_look_but_follows_a_model_that_calls_for_one(qwen, script):
+    script(qwen, "One. Wait, two. Three. Let me see the image again: Four.")
+    assert [look.trigger for look in qwen.ask(IMAGE, "Why?").looks] == ["bridge"]
+    assert [look.trigger for look in qwen.ask(IMAGE, "Why?", policy=qwen.usual_look).looks] == ["reflection"]

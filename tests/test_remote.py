@@ -135,11 +135,11 @@ def test_a_request_that_was_abandoned_gives_up_its_place_at_once(server):
     released.set()
 
 
-def test_on_a_chat_api_auto_looks_in_a_new_turn_after_the_first_answer(server, monkeypatch):
+def test_a_chat_api_can_look_in_a_new_turn_after_the_first_answer(server, monkeypatch):
     monkeypatch.setenv("TVC_MODEL_API_KEY", "secret")
     replies = iter([{"reasoning": "It looks tall.", "content": "The answer is 4."}, {"content": "The answer is 5."}])
     server.answer = lambda _: next(replies)
-    trace = tvc.load("hosted", base_url=server.url).ask(IMAGE, "Why?", system="Be brief.")
+    trace = tvc.load("hosted", base_url=server.url).ask(IMAGE, "Why?", policy="when=answer", system="Be brief.")
     assert (trace.answer, trace.reasoning, trace.prompt_tokens, trace.completion_tokens) == (
         "5",
         "It looks tall.",
@@ -210,10 +210,10 @@ def test_the_command_line_and_a_second_server_can_stand_in_front_of_ours(qwen, s
     with serving(qwen) as behind:
         script(qwen, "It is 4.", "It is 5.")
         remote = ["--model", "tiny", "--base-url", str(behind.base_url), "--json"]
-        assert run_cli(["ask", str(tmp_path / "image.png"), "Why?", *remote]) == 0
+        assert run_cli(["ask", str(tmp_path / "image.png"), "Why?", *remote, "--policy", "when=answer"]) == 0
         told = json.loads(capsys.readouterr().out)
         assert told["text"] == "It is 4.\nLook at the image again, then continue:\nIt is 5."
-        with serving(tvc.load("tiny", base_url=str(behind.base_url))) as front:
+        with serving(tvc.load("tiny", base_url=str(behind.base_url)), policy="when=answer") as front:
             reply = front.chat.completions.create(model="tiny", messages=asking("Why?", IMAGE))
     assert (reply.choices[0].message.content, reply.choices[0].looks) == (told["text"], told["looks"])
     assert run_cli(["ask", "Why?", *remote]) == 2
@@ -225,3 +225,16 @@ def test_an_outage_does_not_turn_a_token_server_into_a_chat_api(server, monkeypa
     server.cards, server.answer = [{"id": "big", "owned_by": "vllm"}], lambda _: {"status": 503}
     with pytest.raises(ServerFailure, match="503"):
         tvc.load("big", base_url=server.url)
+
+
+def test_a_chat_api_gets_its_own_name_for_the_limit_but_is_never_sampled_unasked(server):
+    def answer(request):
+        refused = "max_tokens" if "max_tokens" in request else "temperature" if request["temperature"] != 1 else None
+        return {"status": 400, "message": f"Unsupported parameter: '{refused}'"} if refused else {"content": "Four."}
+
+    server.answer = answer
+    model = tvc.load("hosted", base_url=server.url)
+    assert model.ask(IMAGE, "Why?", temperature=1, max_new_tokens=9).text == "Four."
+    assert server.requests[-1]["max_completion_tokens"] == 9
+    with pytest.raises(tvc.InputError, match="temperature"):
+        model.ask(IMAGE, "Why?")

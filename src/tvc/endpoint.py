@@ -10,6 +10,7 @@ from email.utils import parsedate_to_datetime
 from time import time
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from tvc.dialect import UNRESTRICTED, Dialect
 from tvc.errors import InputError, first_line
 from tvc.thinking import with_thinking
 
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 MAX_CONCURRENCY = 512
 NATURAL_ENDS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
-# Left unsaid, a server would take the checkpoint's own values, which can make all samples the same.
-UNRESTRICTED = {"top_p": 1.0, "top_k": -1}
 _ATTEMPTS = 6
 _FIRST_WAIT_S, _MAX_WAIT_S = 0.5, 600
 # This many calls in a row that fail after all their attempts mean that the fault is not in the rows.
@@ -75,7 +74,7 @@ class Endpoint:
         self._lock = threading.Lock()
         self._stop = threading.Event()
         self._failures_in_a_row = 0
-        self._unrestricted = UNRESTRICTED  # those fields that the server has not refused
+        self._dialect = Dialect(needs_greedy=False)
         self.has_answered = False  # then a refusal is about one request, and not about all
         self.calls = 0
         self.failure: str | None = None
@@ -147,18 +146,17 @@ class Endpoint:
             self.calls += 1
         streaming = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
         # As `extra_body`, the client sends the fields as they are, without walking through every image's base64.
-        offered = self._unrestricted if settings.get("temperature") else {}
-        body = {"messages": messages, **streaming, **offered, **settings}
+        offered = UNRESTRICTED if settings.get("temperature") else {}
+        body = self._dialect.spell({"messages": messages, **streaming, **offered, **settings})
         create: Any = self._client.chat.completions.with_streaming_response.create
         try:
             with create(model=self._model, messages=[], stream=stream, extra_body=body) as response:
                 if "event-stream" in response.headers.get("content-type", ""):
-                    return _assemble(response.parse(to=openai.Stream[object]), "delta")
-                return _assemble([response.json()], "message")
+                    return _assemble(response.parse(to=openai.Stream[object]), whole=False)
+                return _assemble([response.json()], whole=True)
         except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-            if not (refused := {name for name in offered.keys() - settings if name in str(error)}):
+            if not self._dialect.learn(body, error):
                 raise
-        self._unrestricted = {name: value for name, value in self._unrestricted.items() if name not in refused}
         return self._call(messages, stream, settings)
 
     def _record_failure(self, error: Exception) -> None:
@@ -175,18 +173,24 @@ class Endpoint:
             self.failure = message[:300]
 
 
-def _assemble(chunks: Iterable[dict[str, Any]], field: str) -> Reply:
+def reasoning_and_content(choice: dict[str, Any]) -> tuple[str, str]:
+    """Of a whole reply, or of one piece of a stream."""
+    part = choice.get("delta") or choice.get("message") or {}
+    return part.get("reasoning") or part.get("reasoning_content") or "", part.get("content") or ""
+
+
+def _assemble(chunks: Iterable[dict[str, Any]], whole: bool) -> Reply:
     reasoning, content = [], []
     usage: dict[str, int] = {}
     finish_reason = None
     try:
         for chunk in chunks:
             usage = chunk.get("usage") or usage
-            for choice in chunk["choices"][:1] if field == "message" else (chunk.get("choices") or [])[:1]:
-                part = choice.get(field) or {}
-                reasoning.append(part.get("reasoning") or part.get("reasoning_content") or "")
-                content.append(part.get("content") or "")
-                finish_reason = choice.get("finish_reason") or finish_reason or ("stop" if field == "message" else None)
+            for choice in chunk["choices"][:1] if whole else (chunk.get("choices") or [])[:1]:
+                thought, said = reasoning_and_content(choice)
+                reasoning.append(thought)
+                content.append(said)
+                finish_reason = choice.get("finish_reason") or finish_reason or ("stop" if whole else None)
     except Exception as error:  # a broken connection is reported by whichever HTTP library the client uses
         if _is_out_of_quota(error):
             raise

@@ -138,6 +138,11 @@ class Model:
         """None where a server does not say."""
         return self.engine.context_length
 
+    @property
+    def usual_look(self) -> str:
+        """A policy under which this model does look back, to compare with `none`."""
+        return "auto" if self.auto else "periodic"
+
     def warm_up(self) -> None:
         """Load the weights and the kernels, which would otherwise hold up the first question."""
         self.ask(None, "?", policy="none", max_new_tokens=2)

@@ -34,7 +34,7 @@ def ask(
 
     Args:
         words: Any number of image files, then the question in quotes.
-        policy: `auto`, `paper` or `none`, then overrides, as in `paper,when=every:256,max_looks=2`.
+        policy: `auto`, `paper`, `periodic` or `none`, then overrides, as in `paper,when=every:256,max_looks=2`.
         samples: How many replies to draw. More than one needs a temperature.
     """
     from tvc.images import load_picture

@@ -28,7 +28,7 @@ def evaluate(
     /,
     *,
     out: Path,
-    policy: tuple[str, ...] = ("none", "auto"),
+    policy: tuple[str, ...] | None = None,
     samples: int = 1,
     as_json: JsonFlag = False,
     reading: DataFlags = DEFAULT_DATA,
@@ -42,12 +42,13 @@ def evaluate(
     Args:
         data: A file or folder of problems, or a benchmark's name.
         out: The run's folder. Run the command again to resume or extend it.
-        policy: Give it once for each policy. The others are paired with the first.
+        policy: Give it once for each policy. The others are paired with the first. The default is `none` and
+            `periodic` or, for a model that was trained to look, `auto`.
         samples: Replies for each problem and policy; its score is their mean.
     """
     from tvc.datasets.problems import ProblemSet
 
-    for spec in policy:
+    for spec in policy or ():
         parse_policy(spec)
     decoding.check_samples(samples)
     problems = ProblemSet(data, reading)

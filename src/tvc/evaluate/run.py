@@ -31,14 +31,18 @@ def evaluate(
     problems: Data | ProblemSet,
     out: DataPath,
     *,
-    policies: Sequence[str | Policy] = ("none", "auto"),
+    policies: Sequence[str | Policy] | None = None,
     samples: int = 1,
     data: DataOptions | None = None,
     judge: JudgeOptions | None = None,
     cluster: ClusterOptions | None = None,
     **options: Any,
 ) -> dict[str, Any]:
-    """Run, or resume, an evaluation in the folder `out`. Returns what `tvc eval --json` prints."""
+    """Run, or resume, an evaluation in the folder `out`. Returns what `tvc eval --json` prints.
+
+    By default `none` is compared with `model.usual_look`.
+    """
+    policies = ("none", model.usual_look) if policies is None else policies
     settings, chosen = model.settle(options), model.policies(policies)
     settings.check_samples(samples)
     problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, data or DataOptions())

@@ -82,8 +82,9 @@ def _is_ours(part: object) -> bool:
 PRESETS = {
     "none": Policy(),
     "paper": Policy(when=(Midpoint(),), place="move", pool=4, max_looks=1),
-    # One pass, and nothing is taken away: the paper's move harms a model that was not trained for it.
-    "auto": Policy(when=(Reflection(), Every(512)), place="append", pool=4, max_looks=4),
+    "periodic": Policy(when=(Reflection(), Every(512)), place="append", pool=4, max_looks=4),
+    # Only when the model asks: a look that is forced on it can derail its chain, even if nothing is taken away.
+    "auto": Policy(when=(Bridge(),), place="append", pool=4, max_looks=4),
 }
 
 

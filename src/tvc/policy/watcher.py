@@ -6,7 +6,7 @@ from copy import deepcopy
 
 from tvc.answers import ANSWER_MARKER, THINK_CLOSE, THINK_OPEN
 from tvc.policy.spec import Policy
-from tvc.policy.triggers import REFLECTION_MARKER, SHARE_TOKENS, Progress, Signal, Trigger
+from tvc.policy.triggers import REFLECTION_MARKER, SHARE_TOKENS, Bridge, Progress, Signal, Trigger
 from tvc.sentences import ends_sentence
 
 MAX_WAIT_TOKENS = 32
@@ -107,6 +107,8 @@ class Watcher:
             return "the policy takes no looks"
         if self._gave_up:
             return self._gave_up
+        if self._policy.when == (Bridge(),):
+            return "the model did not call for its image; another policy would make it look"
         written = self.progress.token_index
         ended = f"the reply ended after {written} token{'' if written == 1 else 's'}"
         if self._due is None:

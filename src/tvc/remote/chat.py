@@ -10,7 +10,8 @@ from typing import Any
 
 from tvc.answers import THINK_CLOSE, THINK_OPEN
 from tvc.context import Context, View
-from tvc.endpoint import NATURAL_ENDS, UNRESTRICTED
+from tvc.dialect import UNRESTRICTED
+from tvc.endpoint import NATURAL_ENDS, reasoning_and_content
 from tvc.engine.protocol import Continuation, Request, Sampling
 from tvc.errors import InputError, ServerFailure
 from tvc.problem import Turn
@@ -68,14 +69,12 @@ def chat(server: Server, request: Request, continuation: Continuation) -> Genera
     for chunk in server.stream("/chat/completions", body | {"stream": True, "stream_options": {"include_usage": True}}):
         continuation.usage = chunk.get("usage") or continuation.usage
         for choice in (chunk.get("choices") or [])[:1]:
-            delta, finish_reason = (
-                choice.get("delta") or choice.get("message") or {},
-                choice.get("finish_reason") or finish_reason,
-            )
-            if reasoning := delta.get("reasoning") or delta.get("reasoning_content"):
+            reasoning, content = reasoning_and_content(choice)
+            finish_reason = choice.get("finish_reason") or finish_reason
+            if reasoning:
                 pieces.append(reasoning if pieces else f"{THINK_OPEN}\n{reasoning}")
                 thinking = True
-            if content := delta.get("content"):
+            if content:
                 pieces.append(f"\n{THINK_CLOSE}\n\n{content}" if thinking else content)
                 thinking = False
         yield

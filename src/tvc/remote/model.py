@@ -18,7 +18,7 @@ from tvc.remote.engine import DEFAULT_MAX_BATCH, RemoteEngine
 from tvc.remote.layout import MessagesLayout, ShrinkingLayout
 from tvc.remote.server import Server
 
-_CHAT_AUTO = "when=answer,place=turn,pool=1"
+_CHAT_AUTO = "when=bridge,place=turn,pool=1"
 
 
 class RemoteModel(Model):
@@ -57,6 +57,10 @@ class RemoteModel(Model):
     @property
     def context_length(self) -> int | None:
         return self._server.card.get("max_model_len") if self._kind == "chat" else self.engine.context_length
+
+    @property
+    def usual_look(self) -> str:
+        return "when=answer,place=turn,pool=1" if self._kind == "chat" else super().usual_look
 
     def warm_up(self) -> None:
         """A hosted API would charge for it."""

@@ -8,6 +8,7 @@ from typing import Any
 import openai
 
 from tvc.context import Context, View
+from tvc.dialect import Dialect
 from tvc.endpoint import api_key, connect
 from tvc.errors import InputError, ServerFailure, first_line, unknown
 from tvc.images import picture_url
@@ -22,12 +23,11 @@ class Server:
         self.name, self._client = name, connect("model", url, _RETRIES)
         self.root = url.rstrip("/").removesuffix("/v1")
         self._image_url = lru_cache(maxsize=64)(picture_url)  # every look sends a problem's images again
+        self._dialect = Dialect(needs_greedy=True)
         self.card = self._find_card()
 
     def stream(self, path: str, body: Record) -> Iterator[Record]:
-        with self._client.post(
-            path, body=body, cast_to=object, stream=True, stream_cls=openai.Stream[object]
-        ) as chunks:
+        with self._open(path, self._dialect.spell(body)) as chunks:
             if "event-stream" in chunks.response.headers.get("content-type", ""):
                 yield from chunks  # type: ignore[misc]
             else:  # a server that does not stream
@@ -53,6 +53,14 @@ class Server:
             )
         remedy = "set TVC_MODEL_API_KEY" if status in (401, 403) else "check --base-url, --model and that server"
         return ServerFailure(f"The model's server failed: {cause[:300]}; {remedy}.")
+
+    def _open(self, path: str, body: Record) -> "openai.Stream[object]":
+        try:
+            return self._client.post(path, body=body, cast_to=object, stream=True, stream_cls=openai.Stream[object])
+        except openai.BadRequestError as error:
+            if not self._dialect.learn(body, error):
+                raise
+        return self._open(path, self._dialect.spell(body))
 
     def _find_card(self) -> Record:
         """What `/models` says of the model. Some servers list none, or not all that they would load."""

@@ -60,7 +60,7 @@ def add_page(api: FastAPI, service: Service, policy: str) -> ASGIApp:
                     label="Image", type="filepath", image_mode=None, sources=["upload", "clipboard"], height=260
                 )
                 question = gr.Textbox(label="Question")
-                spec = gr.Textbox(policy, label="Policy")
+                spec = gr.Textbox(service.model.usual_look if policy == "auto" else policy, label="Policy")
                 describes = gr.Checkbox(label="Describe the image first, for a model that answers in a word")
                 with gr.Row():
                     ask, stop = gr.Button("Ask", variant="primary"), gr.Button("Stop")

@@ -1,0 +1,30 @@
+"""What one OpenAI-compatible server refuses or spells otherwise, learnt from its refusals."""
+
+import re
+from typing import Any
+
+# Left unsaid, a server would take the checkpoint's own values, which can make all samples the same.
+UNRESTRICTED = {"top_p": 1.0, "top_k": -1}
+_UNSUPPORTED = re.compile(r"Unsupported (?:parameter|value): \W+(\w+)")  # as OpenAI's reasoning models put it
+
+
+class Dialect:
+    def __init__(self, needs_greedy: bool) -> None:
+        self._needs_greedy = needs_greedy
+        self._left_out: list[tuple[str, Any]] = []
+        self._renamed: dict[str, str] = {}
+
+    def spell(self, body: dict[str, Any]) -> dict[str, Any]:
+        kept = (field for field in body.items() if field not in self._left_out)
+        return {self._renamed.get(name, name): value for name, value in kept}
+
+    def learn(self, sent: dict[str, Any], refusal: Exception) -> bool:
+        """Whether the request would now be sent differently. Nothing that a user chose is ever left out."""
+        unsupported = _UNSUPPORTED.findall(str(refusal))
+        refused: list[tuple[str, Any]] = [field for field in UNRESTRICTED.items() if field[0] in str(refusal)]
+        if "temperature" in unsupported and not self._needs_greedy:
+            refused.append(("temperature", 0))
+        self._left_out += [field for field in refused if field not in self._left_out]
+        if "max_tokens" in unsupported:
+            self._renamed["max_tokens"] = "max_completion_tokens"
+        return self.spell(sent) != sent
