@@ -191,6 +191,13 @@ def test_any_row_is_an_example_or_is_named(fields):
     assert "index 0" in str(example) if isinstance(example, InputError) else ShareGpt([]).record(example, [])
 
 
+@pytest.mark.parametrize("offset", [12, 12.0, "12"])
+def test_an_offset_may_have_passed_through_a_table(offset):
+    rows = [{"format_version": 1, "question": "Q", "response": CHAIN, "looks": [{"text_offset": offset}]}]
+    ((_, example),) = read_examples(rows, DataOptions())
+    assert CHAIN[: example.looks[0].text_offset] == CHAIN[:12]
+
+
 def test_a_json_list_too_long_to_hold_is_streamed(curated, tmp_path, monkeypatch):
     rows = [row(str(number)) for number in range(5)]
     (tmp_path / "long.json").write_text(json.dumps(rows, indent=1))

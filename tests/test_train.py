@@ -236,7 +236,9 @@ def test_the_saved_folder_is_the_trained_model(folder, tmp_path, monkeypatch, ra
     family, found = trained.family, laid_out(trained.family)
     stock, _, reloaded = run_student(family, found)
     encode = partial(family.encode, family.vision(stock).encoder)
-    _, in_training = learners[0].student(Pack(family, found, lambda picture, grid: encode(family.preprocess(picture.pixels(), grid), grid)))
+    _, in_training = learners[0].student(
+        Pack(family, found, lambda picture, grid: encode(family.preprocess(picture.pixels(), grid), grid))
+    )
     torch.testing.assert_close(reloaded, in_training, atol=1e-3, rtol=0)
 
     before, after = Oracle(folder), Oracle(tmp_path / "out")

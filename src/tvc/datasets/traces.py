@@ -1,7 +1,9 @@
 """Reading worked examples: our own `traces.jsonl`, rows with a `response`, and ShareGPT."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from tvc.datasets.benchmarks import BENCHMARKS, CUSTOM
 from tvc.datasets.examples import BadExample, Example, Revisit
@@ -68,8 +70,12 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
     if not text or not (key.question or images):
         raise BadExample("malformed", row, "no response, or neither a question nor an image; fill it in.")
     try:
-        looks = tuple(Revisit(**look) for look in row.items("looks")) if ours else ()
-        history = tuple(Turn(**turn, image_offsets=()) for turn in row.items("history")) if ours else ()
+        looks = tuple(Revisit(**_with_count(look, "text_offset")) for look in row.items("looks")) if ours else ()
+        history = (
+            tuple(Turn(**_with_count(turn, "images"), image_offsets=()) for turn in row.items("history"))
+            if ours
+            else ()
+        )
     except TypeError as error:
         raise BadExample("malformed", row, f"its looks or history cannot be read ({error}); correct them.") from None
     if not _is_well_formed(looks, history, len(response), len(images)):
@@ -87,6 +93,12 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
         verified=row.cells.get("verified") is True,
         finished=row.text("finish_reason") in ("", "stop"),
     )
+
+
+def _with_count(fields: Any, name: str) -> Any:
+    """Tools that pass records through a table write 12 as 12.0 or as "12"."""
+    count = re.fullmatch(r"([0-9]{1,12})(?:\.0+)?", str({**fields}.get(name)))
+    return {**fields, name: int(count[1])} if count else fields
 
 
 def _is_well_formed(looks: tuple[Revisit, ...], history: tuple[Turn, ...], characters: int, images: int) -> bool:
