@@ -34,6 +34,8 @@ TRAINED = {
 
 _BRIDGE_ONLY = "when=bridge,place=append,show=nothing"
 _APPEND = "paper,place=append,pool=1"
+# A trained model that has not called for its image by the paper's midpoint gets it then.
+_PVC = "auto,when=bridge+midpoint,max_looks=1"
 # arm: (model, policy, problems)
 ARMS = {
     "base": ("base", "none", TEST_PROBLEMS),
@@ -44,16 +46,18 @@ ARMS = {
     "plain-reflection": ("plain", "periodic", SIDE_PROBLEMS),
     "plain-margin": ("plain", f"{_APPEND},when=margin:0.97", SIDE_PROBLEMS),
     "plain-attention": ("plain", f"{_APPEND},when=attention:0.8", SIDE_PROBLEMS),
-    "move": ("move", "auto", TEST_PROBLEMS),
+    "move": ("move", _PVC, TEST_PROBLEMS),
     "move-bridge": ("move", _BRIDGE_ONLY, TEST_PROBLEMS),
-    "move-2": ("move", "auto,pool=2", FEW_PROBLEMS),
-    "move-4": ("move", "auto,pool=4", FEW_PROBLEMS),
-    "append": ("append", "auto", TEST_PROBLEMS),
-    "append-bridge": ("append", _BRIDGE_ONLY, TEST_PROBLEMS),
-    "append-blank": ("append", "auto,show=blank", SIDE_PROBLEMS),
+    "move-auto": ("move", "auto", SIDE_PROBLEMS),
+    "move-2": ("move", f"{_PVC},pool=2", FEW_PROBLEMS),
+    "move-4": ("move", f"{_PVC},pool=4", FEW_PROBLEMS),
+    "append-auto": ("append", "auto", TEST_PROBLEMS),
+    "append": ("append", _PVC, SIDE_PROBLEMS),
+    "append-bridge": ("append", f"{_PVC},show=nothing", SIDE_PROBLEMS),
+    "append-blank": ("append", f"{_PVC},show=blank", SIDE_PROBLEMS),
     "defaults": ("defaults", "auto", SIDE_PROBLEMS),
 }
-DIAGNOSED = {"plain": "none", "append": "auto"}
+DIAGNOSED = {"plain": "none", "append": _PVC}
 
 
 def commands(model):

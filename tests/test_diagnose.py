@@ -139,6 +139,7 @@ def test_a_known_forgetting_curve_is_recovered_and_reported(forgetful, tmp_path,
     }
     page = open_page(tmp_path / "run/report.html")
     assert "The score is 100.0 with the image, 0.0 without it" in page.locator(".finding").inner_text()
+    assert "helps at all" not in page.locator(".finding").inner_text()  # however few the pictures
     assert "<b>qqq" in page.locator(".chain").first.inner_text()
     assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * (4 + 3 * 4)
 

@@ -56,6 +56,8 @@ def _removal(summary: Record, cuts: int) -> str:
         f"{last['score']:.1f} when it is taken away after {last['k']}/{cuts} of the chain"
     )
     if not is_clear_loss(first):
+        if first["score"] < summary["baseline"]:
+            return f"{scores}. That loss could be chance; it would take more pictures to tell."
         return f"{scores}. These problems do not show that the image helps at all."
     harmful = [point["k"] for point in summary["removal"] if is_clear_loss(point)]
     if harmful[-1] == last["k"]:
