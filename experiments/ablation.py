@@ -5,6 +5,7 @@ import json
 import os
 import re
 import shlex
+import shutil
 import subprocess
 import sys
 import time
@@ -29,7 +30,8 @@ def tvc(folder, command, threads):
     if any(entry["command"] == command for entry in records(ledger)):
         return
     print(f"tvc {command}", flush=True)
-    start, environment = time.perf_counter(), os.environ | {"OMP_NUM_THREADS": str(threads)}
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
+    start = time.perf_counter()
     subprocess.run([sys.executable, "-m", "tvc", *shlex.split(command)], cwd=folder, env=environment, check=True)
     if command.startswith("eval data/test"):
         save_verdicts(folder, Path(command.split()[-1]).name)
@@ -86,9 +88,10 @@ def main(*, out: Path = Path("runs/ablation"), models: tuple[str, ...] = ()):
 
     Args:
         out: The study's folder. Its `verdicts/` is what `experiments/verdicts/` holds for the published run.
-        models: Run only these (base, plain, move, append, defaults), and make no tables.
+        models: Run only these (base, plain, again, move, append, defaults), and make no tables.
     """
     out.mkdir(parents=True, exist_ok=True)
+    shutil.copy(Path(__file__).with_name("steps.py"), out)  # a policy's class is found in the working folder
     cores = os.cpu_count()
     for command in PREPARATION:
         tvc(out, command, cores)

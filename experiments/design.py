@@ -27,6 +27,7 @@ PREPARATION = [
 # model: (data, layout). All take the same 96 problems in the same 24 steps.
 TRAINED = {
     "plain": ("looks", "none"),
+    "again": ("looks", "none --seed 1"),  # how much is the luck of one training?
     "move": ("looks", "place=move,pool=1"),
     "append": ("looks", "place=append,pool=1"),
     "defaults": ("captioned", "place=append,pool=4"),
@@ -34,12 +35,13 @@ TRAINED = {
 
 _BRIDGE_ONLY = "when=bridge,place=append,show=nothing"
 _APPEND = "paper,place=append,pool=1"
-# A trained model that has not called for its image by the paper's midpoint gets it then.
-_PVC = "auto,when=bridge+midpoint,max_looks=1"
+# A trained model that has not called for its image by the middle of its chain gets it then.
+_PVC = "auto,when=bridge+steps:Halfway,max_looks=1"
 # arm: (model, policy, problems)
 ARMS = {
     "base": ("base", "none", TEST_PROBLEMS),
     "plain": ("plain", "none", TEST_PROBLEMS),
+    "again": ("again", "none", SIDE_PROBLEMS),
     "plain-move": ("plain", "paper,pool=1", TEST_PROBLEMS),
     "plain-move-4": ("plain", "paper", SIDE_PROBLEMS),
     "plain-append": ("plain", _APPEND, SIDE_PROBLEMS),
@@ -53,6 +55,7 @@ ARMS = {
     "move-4": ("move", f"{_PVC},pool=4", FEW_PROBLEMS),
     "append-auto": ("append", "auto", TEST_PROBLEMS),
     "append": ("append", _PVC, SIDE_PROBLEMS),
+    "append-midpoint": ("append", "auto,when=bridge+midpoint,max_looks=1", FEW_PROBLEMS),
     "append-bridge": ("append", f"{_PVC},show=nothing", SIDE_PROBLEMS),
     "append-blank": ("append", f"{_PVC},show=blank", SIDE_PROBLEMS),
     "defaults": ("defaults", "auto", SIDE_PROBLEMS),

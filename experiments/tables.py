@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import fmean
 
 import cyclopts
+from design import DIAGNOSED
 
 from tvc.grading.statistics import estimate_difference, estimate_score
 from tvc.report.plots import INK, intervals, new_plot
@@ -20,17 +21,22 @@ TABLES = {
         ("DVR and PVC", "move", "plain"),
     ],
     "layouts": [
-        ("trained to append", "append", "plain"),
-        ("its bridge only", "append-bridge", "plain"),
-        ("its blank image", "append-blank", "plain"),
-        ("trained to move, shown 2×2", "move-2", "plain"),
-        ("trained to move, shown 4×4", "move-4", "plain"),
-        ("trained to append 4×4, with captions", "defaults", "plain"),
+        ("plain SFT, in another order", "again", "plain"),
+        ("move, only when it asks", "move-auto", "plain"),
+        ("move, shown 2×2", "move-2", "plain"),
+        ("move, shown 4×4", "move-4", "plain"),
+        ("append", "append", "plain"),
+        ("append, bridge only", "append-bridge", "plain"),
+        ("append, blank image", "append-blank", "plain"),
+        ("append, at `midpoint`", "append-midpoint", "plain"),
+        ("append, only when it asks", "append-auto", "plain"),
+        ("append 4×4 with captions, when it asks", "defaults", "plain"),
     ],
     "controls": [
         ("append, against its bridge only", "append", "append-bridge"),
         ("append, against its blank image", "append", "append-blank"),
-        ("move, against its bridge only", "move", "move-bridge"),
+        ("append, against the same model left alone", "append", "append-auto"),
+        ("move, against DVR without PVC", "move", "move-bridge"),
         ("move, against append", "move", "append"),
     ],
     "untrained": [
@@ -111,7 +117,7 @@ def tables(verdicts=VERDICTS):
 def _differences_plot(verdicts):
     rows = [row for title in ("rows", "layouts") for row in TABLES[title] if row[2] and row[1] != "base"]
     points = [(label, *_difference(_arm(verdicts, name), _arm(verdicts, other))) for label, name, other in rows]
-    return intervals(points, "Points over plain SFT (paired 95%)", zero=True)
+    return intervals([(label.replace("`", ""), *rest) for label, *rest in points], "Points over plain SFT (paired 95%)", zero=True)
 
 
 def _readings_plot(verdicts):
@@ -132,9 +138,8 @@ def _readings_plot(verdicts):
 def _forgetting_plot(verdicts):
     figure, axes = new_plot()
     rows = _read(verdicts / "forgetting.csv")
-    curves = {("plain", "none"): "plain SFT", ("append", "auto"): "DVR, append"}
-    for (key, label), colour in zip(curves.items(), _COLOURS[::2], strict=True):
-        own = [row for row in rows if (row["model"], row["policy"]) == key]
+    for (model, label), colour in zip((("plain", "plain SFT"), ("append", "DVR, append")), _COLOURS[::2], strict=True):
+        own = [row for row in rows if (row["model"], row["policy"]) == (model, DIAGNOSED[model])]
         for measure, style in (("dependence", "o-"), ("attention", ":")):
             values = [float(row[measure]) for row in own]
             axes.plot(range(5, 100, 10), values, style, color=colour, label=f"{label}: {measure}")
