@@ -1,8 +1,8 @@
 """One long chain: what speculation gains or costs in it, and what a look costs."""
 
-import random
 import statistics
 import time
+from contextlib import ExitStack
 
 from shared import DESCRIBE, SMOLVLM, Row, draw_chart
 
@@ -16,27 +16,39 @@ def _load(speculate):
     return model
 
 
-def speculation(tokens=128, rounds=4):
-    """Both engines take turns. Each round asks something new, and a temperature of 3 leaves nothing to guess."""
-    models, image = [_load("on"), _load("off")], draw_chart(0)[0]
-    openings = ["Describe", "Explain", "Summarise", "Interpret", "Discuss", "Analyse"]
-    for title, batch, options in (
-        ("greedy", 1, {}),
-        ("noise", 1, {"temperature": 3}),
-        ("temperature 1", 8, {"temperature": 1}),
-    ):
+def _race(engines, requests):
+    """Each engine's seconds and tokens. The one that is behind takes the next step, so noise hits both alike."""
+    seconds = [0.0] * len(engines)
+    with ExitStack() as held:
+        replies = [[held.enter_context(engine.generate(each)) for each in requests] for engine in engines]
+        while busy := [index for index, own in enumerate(replies) if not all(reply.ended for reply in own)]:
+            behind = min(busy, key=lambda index: sum(len(reply.ids) for reply in replies[index]))
+            start = time.perf_counter()
+            engines[behind].step()
+            seconds[behind] += time.perf_counter() - start
+    return seconds, [[reply.ids for reply in own] for own in replies]
+
+
+def speculation(rounds=3):
+    """Each round starts with nothing learnt. A temperature of 3 leaves nothing to guess."""
+    from tvc import Problem, Trace
+    from tvc.engine.protocol import Request, Sampling
+    from tvc.images import load_picture
+
+    models, picture = [_load("on"), _load("off")], load_picture(draw_chart(0)[0])
+    options = models[0].settle({"max_image_tokens": 64})
+    for batch, temperature, tokens in ((1, 0, 320), (1, 3, 128), (8, 1, 128)):
         times, equal = [], 0
-        for opening in random.Random(0).sample(openings, rounds):
-            turns = []
-            for model in models:
-                model.engine._speculator._drafter.__init__()  # nothing is known from an earlier round
-                start, settings = time.perf_counter(), {"max_new_tokens": tokens, "max_image_tokens": 64} | options
-                traces = model.ask(image, f"{opening} the image in detail.", policy="none", samples=batch, **settings)
-                turns.append((time.perf_counter() - start, traces))
-            times.append([seconds for seconds, _ in turns])
-            equal += turns[0][1] == turns[1][1]
+        for opening in ("Describe", "Explain", "Interpret")[:rounds]:
+            models[0].engine._speculator._drafter.__init__()
+            context = models[0].lay_out(Problem(f"{opening} the image in detail.", [picture]), options).context(Trace())
+            requests = [Request(context, tokens, Sampling(temperature=temperature, seed=seed)) for seed in range(batch)]
+            seconds, (with_drafts, without) = _race([model.engine for model in models], requests)
+            times.append(seconds)
+            equal += with_drafts == without
         on, off = map(sum, zip(*times, strict=True))
-        yield Row(f"speculation, batch {batch}, {title}", on, "tvc without", off, agreement=f"{equal} of {rounds}")
+        job = f"speculation, batch {batch}, temperature {temperature}"
+        yield Row(job, on, "tvc without", off, agreement=f"{equal} of {rounds}")
 
 
 def look(tokens=2000):

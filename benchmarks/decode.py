@@ -143,7 +143,7 @@ def save_random_7b(folder):
     return folder
 
 
-def rows(model=SMOLVLM, cases=(), steps=48, compiled=False):
+def rows(model=SMOLVLM, cases=(), compiled=False):
     import torch
 
     on_gpu = torch.cuda.is_available()
@@ -161,6 +161,7 @@ def rows(model=SMOLVLM, cases=(), steps=48, compiled=False):
             peers["llama.cpp f16"] = {"engine": "llama", "model": path, "flash_attention": False}
             peers["llama.cpp f16, flash"] = peers["llama.cpp f16"] | {"flash_attention": True}
         for batch, context in cases:
+            steps = 256 if batch == 1 and context < 1000 else 48  # less than a second or two would be noise
             job = {"model": model, "batch": batch, "context": context, "steps": steps}
             floor = gpu_step_floor(model, batch, context) if on_gpu else machine.step_floor(batch, context)
             ours = run_contestant(__file__, "contestant", engine="tvc", **job)

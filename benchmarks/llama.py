@@ -41,6 +41,7 @@ def write_gguf(model, path):
 
 
 def time_llama(path, prompts, steps, flash_attention):
+    llama_cpp._logger.set_verbose(False)
     llama_cpp.llama_backend_init()
     model = llama_cpp.llama_model_load_from_file(path.encode(), llama_cpp.llama_model_default_params())
     words = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(model))

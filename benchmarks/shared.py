@@ -3,9 +3,11 @@
 import json
 import os
 import random
+import re
 import subprocess
 import sys
 import time
+from pathlib import Path
 from typing import NamedTuple
 
 from PIL import Image, ImageDraw, ImageFont
@@ -60,14 +62,17 @@ def run_process(*command):
 
 def run_contestant(script, name, **settings):
     """The `result` of the script's function `name` in a fresh process, with that process's time and memory."""
-    output, seconds, mebibytes = run_process(script, "--contestant", name, json.dumps(settings))
-    return {"result": json.loads(output.splitlines()[-1]), "process_s": seconds, "peak_mib": mebibytes}
+    output, seconds, _ = run_process(script, "--contestant", name, json.dumps(settings))
+    return json.loads(output.splitlines()[-1]) | {"process_s": seconds}
 
 
 def serve_contestants(functions):
     """If this process is a contestant, be that and exit."""
     if sys.argv[1:2] == ["--contestant"]:
-        print(json.dumps(functions[sys.argv[2]](**json.loads(sys.argv[3]))), flush=True)
+        result = functions[sys.argv[2]](**json.loads(sys.argv[3]))
+        # `ru_maxrss` would never be below the parent's.
+        peak_kib = int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+        print(json.dumps({"result": result, "peak_mib": peak_kib // 1024}), flush=True)
         os._exit(0)  # as the tvc command does, so that nobody is timed freeing objects
 
 

@@ -117,7 +117,9 @@ def tables(verdicts=VERDICTS):
 def _differences_plot(verdicts):
     rows = [row for title in ("rows", "layouts") for row in TABLES[title] if row[2] and row[1] != "base"]
     points = [(label, *_difference(_arm(verdicts, name), _arm(verdicts, other))) for label, name, other in rows]
-    return intervals([(label.replace("`", ""), *rest) for label, *rest in points], "Points over plain SFT (paired 95%)", zero=True)
+    return intervals(
+        [(label.replace("`", ""), *rest) for label, *rest in points], "Points over plain SFT (paired 95%)", zero=True
+    )
 
 
 def _readings_plot(verdicts):
