@@ -117,7 +117,7 @@ def _decode(content: bytes | Image.Image, name: str, max_pixels: int = MAX_PIXEL
             if 0 in image.size:
                 raise ValueError("it has no pixels")
             # In place saves a copy, but the caller's own image must be left alone.
-            image = ImageOps.exif_transpose(image, in_place=image is not content) or image  # type: ignore[call-overload]
+            image = ImageOps.exif_transpose(image, in_place=image is not content) or image
             return _on_white(_eight_bit(image))
     except Image.DecompressionBombError:
         raise too_large from None

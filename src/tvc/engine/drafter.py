@@ -27,7 +27,7 @@ class Drafter:
         self._sequels: dict[int, _Sequel] = {}
         # By whether a sequence is sampled, the phrase's length and its sequel's streak.
         self._hit_rates = {
-            (sampled, length, streak): (length + streak) / (length + streak + 4)
+            (sampled, length, streak): (length + streak) / (length + streak + (12 if sampled else 4))
             for sampled in (False, True)
             for length in _PHRASE_TOKENS
             for streak in range(_MAX_STREAK + 1)
