@@ -143,7 +143,7 @@ def test_batching_reuse_and_preemption_change_no_token(folder, policy, temperatu
         alone.engine.scheduler.restart()
         expected.append(alone.ask(*problem, max_new_tokens=80, **options))
 
-    crowded = tvc.load(folder, device="cpu", cache_tokens=800)
+    crowded = tvc.load(folder, device="cpu", cache_tokens=768)
     order = random.Random(0).sample(range(7), 7)
     traces = crowded.ask_many([problems[index] for index in order], max_new_tokens=80, **options)
     assert traces == [expected[index] for index in order]

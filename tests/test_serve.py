@@ -20,6 +20,7 @@ from servers import asking, image_part, serving
 
 import tvc
 from tvc.cli.main import run as run_cli
+from tvc.dispatcher import Dispatcher
 from tvc.engine import local
 from tvc.serve.choice import StopFinder
 
@@ -262,14 +263,14 @@ def test_a_full_queue_gives_429_and_then_recovers(served, monkeypatch):
 @pytest.mark.parametrize("failure", ["encoder", "logits"])
 def test_a_request_that_fails_inside_the_engine_harms_no_other(served, qwen, monkeypatch, failure):
     poison, family = noise_image(9, (30 + 40 * (failure == "logits"), 30)), served.engine._family
-    encode = family.encode
+    preprocess = family.preprocess
 
-    def encode_badly(encoder, image, grid):
+    def prepare_badly(image, grid):
         if image.size == poison.size and failure == "encoder":
             raise MemoryError
-        return encode(encoder, image, grid) * (torch.nan if image.size == poison.size else 1)
+        return preprocess(image, grid) * (torch.nan if image.size == poison.size else 1)
 
-    monkeypatch.setattr(family, "encode", encode_badly)
+    monkeypatch.setattr(family, "preprocess", prepare_badly)
     with ThreadPoolExecutor() as pool:
         good = pool.submit(
             complete, served, asking("Why?", IMAGE), policy=LOOKING, max_tokens=400, temperature=1, seed=0
@@ -279,6 +280,18 @@ def test_a_request_that_fails_inside_the_engine_harms_no_other(served, qwen, mon
             complete(served, asking("Why?", poison), temperature=1)
         expected = qwen.ask(IMAGE, "Why?", policy=LOOKING, max_new_tokens=400, temperature=1)
         assert good.result().choices[0].message.content == expected.text
+
+
+def test_a_finished_request_has_left_the_count_when_its_client_hears(qwen):
+    def job():
+        yield from iter(lambda: bool(heard), True)
+
+    heard, dispatcher = [], Dispatcher(lambda: qwen.engine)
+    dispatcher.submit(job(), 3).add_done_callback(lambda _: heard.append(dispatcher.running))
+    heard.append("go")
+    wait_until(lambda: len(heard) == 2)
+    dispatcher.close()
+    assert heard == ["go", 0]
 
 
 def test_clients_at_once_each_get_their_own_answer(served, qwen):

@@ -74,6 +74,7 @@ def test_training_log_probabilities_equal_the_engines(model, oracle, monkeypatch
         return tokens
 
     monkeypatch.setattr(local, "sample", dictate)
+    monkeypatch.setattr(model.engine._speculator, "_most_rows", 0)  # a draft would use up dictation past a look
     trace = model.ask(images, QUESTION, policy=policy)
     assert trace.looks == written.looks
     assert len(trace.looks) == 2

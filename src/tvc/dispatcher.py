@@ -62,7 +62,7 @@ class Dispatcher:
                     engine.step()
             except Exception as error:  # such as a device out of memory, which is no one job's doing
                 for entry in self._active:
-                    _finish(entry, entry.result.set_exception, error)
+                    self._finish(entry, entry.result.set_exception, error)
                 self._active = []
         for entry in (*self._active, *self._queue):
             entry.result.cancel()
@@ -80,8 +80,7 @@ class Dispatcher:
             self.waiting = sum(entry.sequences for entry in self._queue)
             return not self._closed
 
-    @staticmethod
-    def _advance(entry: _Entry) -> bool:
+    def _advance(self, entry: _Entry) -> bool:
         """Whether the job goes on."""
         try:
             if not entry.result.cancelled():
@@ -89,13 +88,13 @@ class Dispatcher:
                 return True
             entry.job.close()
         except StopIteration as finished:
-            _finish(entry, entry.result.set_result, finished.value)
+            self._finish(entry, entry.result.set_result, finished.value)
         except Exception as error:
-            _finish(entry, entry.result.set_exception, error)
+            self._finish(entry, entry.result.set_exception, error)
         return False
 
-
-def _finish(entry: _Entry, report: Callable[[Any], None], outcome: Any) -> None:
-    entry.job.close()
-    with suppress(InvalidStateError):  # cancelled just now
-        report(outcome)
+    def _finish(self, entry: _Entry, report: Callable[[Any], None], outcome: Any) -> None:
+        entry.job.close()
+        self.running -= entry.sequences  # first: whoever hears the outcome may at once ask for its place again
+        with suppress(InvalidStateError):  # cancelled just now
+            report(outcome)
