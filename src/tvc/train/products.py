@@ -1,4 +1,4 @@
-"""float32 matrix products on a CPU through oneDNN. torch gives them to MKL, which is a tenth to a third slower on AMD's."""
+"""float32 matrix products on a CPU through oneDNN. torch gives them to MKL, which is 10 to 35% slower on AMD."""
 
 from functools import partial
 from typing import Any
