@@ -17,7 +17,7 @@ import tables
 from design import ARMS, PREPARATION, TRAINED, commands
 
 _READING = re.compile(r"The cell for (\w+ on \w+ is \d+)")
-_SIDE_BY_SIDE = 2  # a training takes 5 GB
+_SIDE_BY_SIDE = 2  # a training takes 8 GB
 
 
 def records(path):
