@@ -29,7 +29,7 @@ def _race(engines, requests):
     return seconds, [[reply.ids for reply in own] for own in replies]
 
 
-def speculation(rounds=3):
+def speculation():
     """Each round starts with nothing learnt. A temperature of 3 leaves nothing to guess."""
     from tvc import Problem, Trace
     from tvc.engine.protocol import Request, Sampling
@@ -39,7 +39,7 @@ def speculation(rounds=3):
     options = models[0].settle({"max_image_tokens": 64})
     for batch, temperature, tokens in ((1, 0, 320), (1, 3, 128), (8, 1, 128)):
         times, equal = [], 0
-        for opening in ("Describe", "Explain", "Interpret")[:rounds]:
+        for opening in ("Describe", "Explain", "Interpret"):
             models[0].engine._speculator._drafter.__init__()
             context = models[0].lay_out(Problem(f"{opening} the image in detail.", [picture]), options).context(Trace())
             requests = [Request(context, tokens, Sampling(temperature=temperature, seed=seed)) for seed in range(batch)]
@@ -48,7 +48,7 @@ def speculation(rounds=3):
             equal += with_drafts == without
         on, off = map(sum, zip(*times, strict=True))
         job = f"speculation, batch {batch}, temperature {temperature}"
-        yield Row(job, on, "tvc without", off, agreement=f"{equal} of {rounds}")
+        yield Row(job, on, "tvc without", off, agreement=f"{equal} of {len(times)}")
 
 
 def look(tokens=2000):

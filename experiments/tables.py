@@ -32,13 +32,6 @@ TABLES = {
         ("append, only when it asks", "append-auto", "plain"),
         ("append 4×4 with captions, when it asks", "defaults", "plain"),
     ],
-    "controls": [
-        ("append, against its bridge only", "append", "append-bridge"),
-        ("append, against its blank image", "append", "append-blank"),
-        ("append, against the same model left alone", "append", "append-auto"),
-        ("move, against DVR without PVC", "move", "move-bridge"),
-        ("move, against append", "move", "append"),
-    ],
     "untrained": [
         ("midpoint, append", "plain-append", "plain"),
         ("`margin:0.97`, append", "plain-margin", "plain"),
@@ -47,6 +40,13 @@ TABLES = {
         ("`paper`: move, 4×4", "plain-move-4", "plain"),
     ],
 }
+_CONTROLS = [
+    ("append, against its bridge only", "append", "append-bridge"),
+    ("append, against its blank image", "append", "append-blank"),
+    ("append, against the same model left alone", "append", "append-auto"),
+    ("move, against DVR without PVC", "move", "move-bridge"),
+    ("move, against append", "move", "append"),
+]
 _BY_LENGTH = {"plain SFT": "plain", "DVR, move": "move", "DVR, append": "append"}
 _LENGTHS = (range(6, 9), range(9, 12), range(12, 15))
 _COLOURS = (INK, "#d9730d", "#1d7a46")
@@ -105,8 +105,7 @@ def tables(verdicts=VERDICTS):
     header = ["", "n", "accuracy (95%)", "over plain SFT (95%)", "readings right", "looked", "tokens + image tokens"]
     made = {title: _markdown(header, [_row(verdicts, *row) for row in rows]) for title, rows in TABLES.items()}
     contrasts = [
-        (label, _shown(_difference(*(_arm(verdicts, name) for name in arms)), "+"))
-        for label, *arms in TABLES["controls"]
+        (label, _shown(_difference(*(_arm(verdicts, name) for name in arms)), "+")) for label, *arms in _CONTROLS
     ]
     made["controls"] = _markdown(["", "paired difference (95%)"], contrasts)
     by_length = [[label, *_by_length(_arm(verdicts, name))] for label, name in _BY_LENGTH.items()]
@@ -116,10 +115,11 @@ def tables(verdicts=VERDICTS):
 
 def _differences_plot(verdicts):
     rows = [row for title in ("rows", "layouts") for row in TABLES[title] if row[2] and row[1] != "base"]
-    points = [(label, *_difference(_arm(verdicts, name), _arm(verdicts, other))) for label, name, other in rows]
-    return intervals(
-        [(label.replace("`", ""), *rest) for label, *rest in points], "Points over plain SFT (paired 95%)", zero=True
-    )
+    points = [
+        (label.replace("`", ""), *_difference(_arm(verdicts, name), _arm(verdicts, other)))
+        for label, name, other in rows
+    ]
+    return intervals(points, "Points over plain SFT (paired 95%)", zero=True)
 
 
 def _readings_plot(verdicts):

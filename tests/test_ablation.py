@@ -13,9 +13,14 @@ from tvc.cli.main import app
 RESULTS = (Path(__file__).parents[1] / "docs/results.md").read_text()
 
 
-@pytest.mark.parametrize("title", [*tables.TABLES, "lengths"])
-def test_each_table_is_recomputed_from_the_verdicts(title):
-    assert tables.tables()[title] in RESULTS
+@pytest.fixture(scope="module")
+def recomputed():
+    return tables.tables()
+
+
+@pytest.mark.parametrize("title", [*tables.TABLES, "controls", "lengths"])
+def test_each_table_is_recomputed_from_the_verdicts(recomputed, title):
+    assert recomputed[title] in RESULTS
 
 
 def test_every_arm_has_a_verdict_for_each_of_its_problems():

@@ -3,7 +3,6 @@
 import json
 import shutil
 from dataclasses import replace
-from functools import partial
 
 import pytest
 import torch
@@ -52,11 +51,16 @@ def supervised_text(family, found):
     return [family.chat.tokenizer.decode(ids[target]) for ids, targets in flats for target in targets]
 
 
+def packed(family, stock, found):
+    encoder = family.vision(stock).encoder
+    return Pack(
+        family, found, lambda picture, grid: family.encode(encoder, family.preprocess(picture.pixels(), grid), grid)
+    )
+
+
 def run_student(family, found, recompute=False):
     stock, _ = load_trainable(family, 0)
-    encode = partial(family.encode, family.vision(stock).encoder)
-    pack = Pack(family, found, lambda picture, grid: encode(family.preprocess(picture.pixels(), grid), grid))
-    return stock, *Student(family, stock).train()(pack, recompute)
+    return stock, *Student(family, stock).train()(packed(family, stock, found), recompute)
 
 
 @pytest.mark.parametrize("place", ["move", "append", "turn"])
@@ -236,10 +240,7 @@ def test_the_saved_folder_is_the_trained_model(folder, tmp_path, monkeypatch, ra
     assert trained.settle({}).max_image_tokens == 36
     family, found = trained.family, laid_out(trained.family)
     stock, _, reloaded = run_student(family, found)
-    encode = partial(family.encode, family.vision(stock).encoder)
-    _, in_training = learners[0].student(
-        Pack(family, found, lambda picture, grid: encode(family.preprocess(picture.pixels(), grid), grid))
-    )
+    _, in_training = learners[0].student(packed(family, stock, found))
     torch.testing.assert_close(reloaded, in_training, atol=1e-3, rtol=0)
 
     before, after = Oracle(folder), Oracle(tmp_path / "out")

@@ -104,7 +104,7 @@ class ProblemSet:
         return (item for _, item in zip(range(self._count), chosen, strict=False))
 
     @cached_property
-    def _lent_images(self) -> dict[str | None, list[Any]]:
+    def _lent_images(self) -> dict[str, list[Any]]:
         wanted = set(map(lender, self._source))
         lending = (row for row in self._source if row.text("index") in wanted and not lender(row))
         return {row.text("index"): image_cells(row) for row in lending}
@@ -125,7 +125,8 @@ class ProblemSet:
             raise row.error(f"no answer ({columns}); fill it in, or map a header with --columns answer=HEADER.")
         if key.golds and key.choices and not right_letters(key):
             raise row.error(f"the answer {key.golds[0][:40]!r} is none of the choices; give its letter or its text.")
-        images = (lender(row) and self._lent_images.get(lender(row))) or image_cells(row)
+        index = lender(row)
+        images = (index and self._lent_images.get(index)) or image_cells(row)
         try:
             Problem(question, images)
         except InputError as error:

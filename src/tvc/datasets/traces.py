@@ -69,13 +69,10 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
         raise BadExample("malformed", row, "no question column; map one with --columns question=HEADER.")
     if not text or not (key.question or images):
         raise BadExample("malformed", row, "no response, or neither a question nor an image; fill it in.")
+    stored_looks, stored_turns = (row.items("looks"), row.items("history")) if ours else ([], [])
     try:
-        looks = tuple(Revisit(**_with_count(look, "text_offset")) for look in row.items("looks")) if ours else ()
-        history = (
-            tuple(Turn(**_with_count(turn, "images"), image_offsets=()) for turn in row.items("history"))
-            if ours
-            else ()
-        )
+        looks = tuple(Revisit(**_with_count(look, "text_offset")) for look in stored_looks)
+        history = tuple(Turn(**_with_count(turn, "images"), image_offsets=()) for turn in stored_turns)
     except TypeError as error:
         raise BadExample("malformed", row, f"its looks or history cannot be read ({error}); correct them.") from None
     if not _is_well_formed(looks, history, len(response), len(images)):
