@@ -201,7 +201,7 @@ def test_an_offset_may_have_passed_through_a_table(offset):
 def test_a_json_list_too_long_to_hold_is_streamed(curated, tmp_path, monkeypatch):
     rows = [row(str(number)) for number in range(5)]
     (tmp_path / "long.json").write_text(json.dumps(rows, indent=1))
-    monkeypatch.setattr("tvc.datasets.tables._WHOLE_JSON_CHARACTERS", 900)
+    monkeypatch.setattr("tvc.datasets.json_rows._WHOLE_JSON_CHARACTERS", 900)
     assert curated(tmp_path / "long.json", out="streamed")[1] == curated(rows)[1]
 
 

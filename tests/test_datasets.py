@@ -19,6 +19,7 @@ from tvc import InputError
 from tvc.datasets.benchmarks import BENCHMARKS
 from tvc.datasets.problems import ProblemSet
 from tvc.datasets.source import DataOptions
+from tvc.datasets.traces import read_examples
 
 PNG = saved(noise_image(0, (30, 20)))
 HELD = {"bytes": PNG, "path": None}
@@ -134,6 +135,26 @@ def test_a_vlmevalkit_row_may_name_the_row_that_holds_its_image(read):
     images = {1: 2, 2: base64.b64encode(PNG).decode(), 3: 2}
     rows = [{"index": index, "question": "Why?", "answer": 4, "image": image} for index, image in images.items()]
     assert [content for item in read("a.tsv", delimited(rows, "\t")) for _, content in item.files()] == [PNG] * 3
+
+
+def test_so_may_a_row_of_traces(tmp_path):
+    images = {1: 2, 2: base64.b64encode(PNG).decode()}
+    rows = [{"index": index, "question": "Why?", "response": "So.", "image": image} for index, image in images.items()]
+    (tmp_path / "a.tsv").write_text(delimited(rows, "\t"))
+    assert [example.images for _, example in read_examples(tmp_path / "a.tsv", DataOptions())] == [(PNG,)] * 2
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.json", "a.csv", "a.xlsx", "a.parquet"])
+def test_a_row_past_the_limit_is_refused_in_every_format(read, tmp_path, monkeypatch, name):
+    for module in ("lines", "json_rows", "sheets", "tables"):
+        monkeypatch.setattr(f"tvc.datasets.{module}.MAX_ROW_CHARACTERS", 50_000)
+    monkeypatch.setattr("tvc.datasets.json_rows._WHOLE_JSON_CHARACTERS", 900)
+    monkeypatch.setattr("tvc.datasets.sheets._WORKBOOK_BYTES", 50_000)
+    row = ROWS[2] | {f"note {index}": f"line {index}\n" * 3000 for index in range(60)}
+    pq.write_table(pa.Table.from_pylist([row]), tmp_path / "a.parquet")
+    writers = {"a.jsonl": jsonl, "a.json": json.dumps, "a.csv": delimited, "a.xlsx": workbook}
+    with pytest.raises(InputError, match="the limit of"):
+        read(name, writers[name]([row]) if name in writers else None)
 
 
 @pytest.mark.parametrize("cell", ['["img/a b.png", "img/a b.png"]', "img/a b.png; img/a b.png"])

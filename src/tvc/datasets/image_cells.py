@@ -37,12 +37,6 @@ def image_cells(row: Row) -> list[Any]:
     return [part for cell in cells for part in ([cell] if _is_embedded(cell) else _paths(cell))]
 
 
-def lender(row: Row) -> str | None:
-    """VLMEvalKit stores an image once. Another row that shows it holds the `index` of the first in its place."""
-    cell = str(row.cells.get("image")).strip()
-    return cell if "index" in row.cells and cell.isdecimal() else None
-
-
 def find_image(cell: Any, table: Path) -> Path | bytes:
     """The file that a cell names, or the one that it holds."""
     content: Any = cell.get("bytes") if isinstance(cell, dict) else cell

@@ -5,12 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from string import ascii_uppercase
 from typing import Any
 
 from tvc.datasets.benchmarks import CUSTOM, Benchmark, infer_benchmark
-from tvc.datasets.image_cells import IMAGE_HEADERS, image_cells, lender, read_image
+from tvc.datasets.image_cells import IMAGE_HEADERS, image_cells, read_image
 from tvc.datasets.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_identity, read_key
 from tvc.datasets.rows import Row
 from tvc.datasets.source import Data, DataOptions, Source
@@ -103,12 +102,6 @@ class ProblemSet:
         chosen = (item for item in self._items() if item.cluster in self._clusters)
         return (item for _, item in zip(range(self._count), chosen, strict=False))
 
-    @cached_property
-    def _lent_images(self) -> dict[str, list[Any]]:
-        wanted = set(map(lender, self._source))
-        lending = (row for row in self._source if row.text("index") in wanted and not lender(row))
-        return {row.text("index"): image_cells(row) for row in lending}
-
     def _items(self) -> Iterator[Item]:
         for number, row in enumerate(self._source, 1):
             if not self.benchmark.skips(row):
@@ -125,8 +118,7 @@ class ProblemSet:
             raise row.error(f"no answer ({columns}); fill it in, or map a header with --columns answer=HEADER.")
         if key.golds and key.choices and not right_letters(key):
             raise row.error(f"the answer {key.golds[0][:40]!r} is none of the choices; give its letter or its text.")
-        index = lender(row)
-        images = (index and self._lent_images.get(index)) or image_cells(row)
+        images = image_cells(row)
         try:
             Problem(question, images)
         except InputError as error:

@@ -4,6 +4,7 @@ import codecs
 import os
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
@@ -85,6 +86,17 @@ class Source:
             raise InputError(f"{os.fspath(data)!r} does not exist; give a file, a folder, or one of {names}.")
 
     def __iter__(self) -> Iterator[Row]:
+        for row in self._rows():
+            image = (index := _lender(row)) and self._lent_images.get(index)
+            yield replace(row, cells=row.cells | {"image": image}) if image else row
+
+    @cached_property
+    def _lent_images(self) -> dict[str, Any]:
+        wanted = set(map(_lender, self._rows()))
+        lending = (row for row in self._rows() if row.text("index") in wanted and not _lender(row))
+        return {row.text("index"): row.first("image") for row in lending}
+
+    def _rows(self) -> Iterator[Row]:
         headers = {*self.columns.values(), *(header for aliases in self._roles.values() for header in aliases)}
         rows = (row for file in self.files for row in read_rows(file, headers, self._encoding))
         rows = rows if self.files else (_given_row(cells, index) for index, cells in enumerate(self._given))
@@ -113,6 +125,16 @@ class Source:
                 ) from error
             # As Arrow, images stay the bytes that were published.
             yield from arrow_rows(Path(hub.repository, split), table.with_format("arrow").iter(batch_size=32))
+
+
+def _lender(row: Row) -> str | None:
+    """VLMEvalKit stores an image once. Another row that shows it holds the `index` of the first in its place."""
+    cell = row.cells.get("image")
+    return (
+        str(cell).strip()
+        if "index" in row.cells and isinstance(cell, str | int) and str(cell).strip().isdecimal()
+        else None
+    )
 
 
 def _given_row(cells: Mapping[str, Any], index: int) -> Row:
