@@ -16,6 +16,8 @@ import cyclopts
 import tables
 from design import ARMS, PREPARATION, TRAINED, commands
 
+from tvc.runs import Journal
+
 _READING = re.compile(r"The cell for (\w+ on \w+ is \d+)")
 _SIDE_BY_SIDE = 2  # a training takes 8 GB
 
@@ -24,10 +26,10 @@ def records(path):
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
-def tvc(folder, command, threads):
+def tvc(ledger, command, threads):
     """A command that was cut short resumes by itself; the ledger only saves starting those that finished."""
-    ledger = folder / "finished.jsonl"
-    if any(entry["command"] == command for entry in records(ledger)):
+    folder = ledger.path.parent
+    if any(entry["command"] == command for _, entry in ledger):
         return
     print(f"tvc {command}", flush=True)
     environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
@@ -35,8 +37,7 @@ def tvc(folder, command, threads):
     subprocess.run([sys.executable, "-m", "tvc", *shlex.split(command)], cwd=folder, env=environment, check=True)
     if command.startswith("eval data/test"):
         save_verdicts(folder, Path(command.split()[-1]).name)
-    with ledger.open("a") as file:
-        print(json.dumps({"command": command, "threads": threads, "seconds": time.perf_counter() - start}), file=file)
+    ledger.append({"command": command, "threads": threads, "seconds": time.perf_counter() - start})
 
 
 def write_csv(path, rows):
@@ -91,14 +92,15 @@ def main(*, out: Path = Path("runs/ablation"), models: tuple[str, ...] = ()):
         models: Run only these (base, plain, again, move, append, defaults), and make no tables.
     """
     out.mkdir(parents=True, exist_ok=True)
+    ledger = Journal(out / "finished.jsonl")
     shutil.copy(Path(__file__).with_name("steps.py"), out)  # a policy's class is found in the working folder
     cores = os.cpu_count()
     for command in PREPARATION:
-        tvc(out, command, cores)
+        tvc(ledger, command, cores)
 
     def run(model):
         for command in commands(model):
-            tvc(out, command, max(1, cores // _SIDE_BY_SIDE))
+            tvc(ledger, command, max(1, cores // _SIDE_BY_SIDE))
 
     with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
         list(pool.map(run, models or [*TRAINED, "base"]))
