@@ -1,7 +1,9 @@
 """Stock `transformers` on a sequence rebuilt from a trace, using none of tvc's layout, pooling or positions."""
 
+import inspect
 import re
 from itertools import count
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -38,7 +40,11 @@ class Oracle:
         images_only = (
             Qwen2VLImageProcessorPil if self.is_qwen else {"internvl": GotOcr2ImageProcessorPil}.get(self.kind)
         )
-        self.processor = (images_only or hf.AutoProcessor).from_pretrained(folder)
+        self.processor = (
+            images_only.from_pretrained(folder)
+            if images_only
+            else hf.AutoProcessor.from_pretrained(folder, backend="pil")
+        )
         self.cell = self.tokenizer.decode(self.model.config.image_token_id)
         usual = "<start_of_image>" if self.kind == "gemma3" else self.cell
         self.marker = "<|vision_start|><|image_pad|><|vision_end|>" if self.is_qwen else usual
@@ -100,7 +106,7 @@ class Oracle:
         grid = [inputs["image_grid_thw"]] if self.is_qwen else []
         output = self.model.model.get_image_features(inputs["pixel_values"], *grid)
         maps = [output.pooler_output, *output.get("deepstack_features", ())]
-        features = torch.cat([torch.cat(list(each)) for each in maps], 1)
+        features = torch.cat([torch.vstack(list(each)) for each in maps], 1)
         if self.is_qwen:
             shape = (1, *(grid[0][0, 1:] // 2).tolist())
         else:
@@ -162,15 +168,18 @@ class Oracle:
         width = self.model.get_input_embeddings().embedding_dim
         shown = [cells.flatten(0, 2)[list(kept) if kept else ...].split(width, 1) for cells, kept in features]
         first, *deepstack = zip(*shown, strict=True)
+        # Older versions of transformers take features whole, and newer ones image by image.
+        by_image = "mm_encoder_outputs" in inspect.signature(self.model.model.forward).parameters
         encoded = BaseModelOutputWithPooling(
-            pooler_output=torch.cat(first) if self.kind in ("gemma3", "internvl") else first
+            pooler_output=first if self.is_qwen or (by_image and self.kind == "idefics3") else torch.cat(first)
         )
-        encoded.deepstack_features = deepstack
+        encoded.deepstack_features = deepstack if by_image else list(map(torch.cat, deepstack))
         if self.is_qwen:
             settings["position_ids"] = self._grid_positions(ids[0].tolist(), features)
         if self.kind == "gemma3":
             settings["token_type_ids"] = (ids == self.model.config.image_token_id).int()
-        return self.model(input_ids=ids, mm_encoder_outputs={"image": encoded}, **settings)
+        with patch.object(self.model.model, "get_image_features", return_value=encoded):
+            return self.model(input_ids=ids, pixel_values=torch.empty(0), **settings)
 
     def _grid_positions(self, ids, features):
         """The stock positions of the sequence with whole images, without those of the cells that were dropped."""
