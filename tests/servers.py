@@ -27,7 +27,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        request |= {"authorization": self.headers["Authorization"], "path": self.path}
+        request |= {"authorization": self.headers["Authorization"], "path": self.path, "headers": dict(self.headers)}
         self.server.requests.append(request)
         reply = self.server.answer(request)
         if "status" in reply:

@@ -163,6 +163,7 @@ def test_captions_survive_the_export_and_can_be_left_out(curated, tmp_path):
     _, first = curated([row("a", caption="Bars.")])
     assert curated(tmp_path / "out/sharegpt.json", out="again")[1] == first
     assert curated([row("a", caption="Bars.")], captioner="none")[1][0]["looks"][0]["caption"] == ""
+    assert curated(tmp_path / "again", out="bare", captioner="none")[1][0]["looks"][0]["caption"] == ""
 
 
 def test_images_inside_a_question_keep_their_places_by_number(curated):
@@ -301,3 +302,30 @@ def test_one_kind_is_a_part_of_the_mixture_and_lengths_can_vary(tmp_path):
 def test_a_chain_in_cyrillic_gets_its_look():
     text = "Сначала читаем таблицу. Затем складываем числа. Потом проверяем сумму. Всё сходится."
     assert look_offsets(text, 1) == [text.index(" Потом")]
+
+
+def test_other_traces_never_replace_those_in_a_folder(curated, tmp_path):
+    _, kept = curated([row("a")])
+    (tmp_path / "grown.jsonl").write_text(jsonl([row("a"), row("b")]))
+    (tmp_path / "other.jsonl").write_text(jsonl([row("c")]))
+    with pytest.raises(InputError, match="name a new folder"):
+        curated(tmp_path / "other.jsonl")
+    assert lines(tmp_path / "out/traces.jsonl") == kept
+    assert curated(tmp_path / "grown.jsonl")[0]["kept"] == 2
+
+
+def test_a_trace_keeps_its_hint_and_may_end_in_any_providers_words(curated):
+    _, kept = curated([row(reason, finish_reason=reason, hint="In 2020.") for reason in ("end_turn", "STOP")])
+    assert [each["question"] for each in kept] == ["In 2020.\nWhy end_turn?", "In 2020.\nWhy STOP?"]
+
+
+def test_an_image_under_an_unknown_header_is_not_dropped_in_silence(curated):
+    summary, kept = curated([{"question": "Why?", "response": CHAIN, "img": "iVBORw0KGgo" + "A" * 400}])
+    assert not kept
+    assert "--columns image=img" in summary["failed"][0]["error"]
+
+
+def test_a_set_without_images_can_be_excluded(curated, tmp_path):
+    (tmp_path / "test.jsonl").write_text(jsonl([{"question": LONG_QUESTION}]))
+    summary, _ = curated([row("a", question=LONG_QUESTION)], exclude=(str(tmp_path / "test.jsonl"),))
+    assert summary["dropped"] == {"overlap": 1}

@@ -318,3 +318,8 @@ def test_long_lines_named_json_are_found_beside_a_readme(read, tmp_path):
 def test_labels_that_are_not_the_choices_do_not_hide_them(read):
     row = {"question": "Shop A: 5 kg. Shop B: 7 kg. Which unit?", "choices": "ounce|gram", "answer": "B", "image": ""}
     assert read("q.jsonl", jsonl([row]))[0].question.endswith("(A) ounce\n(B) gram")
+
+
+def test_common_headers_do_not_make_a_file_dynamath():
+    rows = [{"id": "geo-0", "question": "Q", "image": "", "ground_truth": "1", "answer_type": "int", "subject": "geo"}]
+    assert ProblemSet(rows, DataOptions()).benchmark.name == "custom"

@@ -14,6 +14,7 @@ from test_images import strokes
 from tvc import InputError, endpoint
 from tvc.chains import Lengths
 from tvc.cli.main import run
+from tvc.datasets.source import DataOptions
 from tvc.distill.plan import TeacherOptions
 from tvc.distill.run import distill
 from tvc.grading.judge import JudgeOptions
@@ -250,3 +251,31 @@ def test_samples_escape_a_checkpoints_top_k_on_a_server_that_knows_the_field(tea
 
     summary = teach(strict, out="strict")
     assert (summary["kept"], summary["complete"]) == (2, True)
+
+
+def test_openais_account_settings_reach_no_other_server(teach, server, monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Gateway: private\nauthorization: Bearer private")
+    for name in ("OPENAI_ORG_ID", "OPENAI_PROJECT_ID", "OPENAI_API_KEY", "OPENAI_ADMIN_KEY"):
+        monkeypatch.setenv(name, "private")
+    assert teach(solve, count=1)["kept"] == 1
+    assert "private" not in str(server.requests)
+
+
+def test_a_near_miss_is_not_taught_although_anls_gives_it_a_score(server, tmp_path):
+    server.answer = lambda _: {"reasoning": "It is on the page.", "content": "\\boxed{1990}"}
+    plan = TeacherOptions(teacher=server.url, teacher_model="any", samples=0)
+    settings = {"teacher": plan, "lengths": ANY_LENGTH, "data": DataOptions(metric="anls")}
+    summary = distill(write_problems(tmp_path, ["1998", "1990"]), tmp_path / "run", **settings)
+    assert (summary["kept"], summary["dropped"]) == (1, {"wrong": 1})
+
+
+def test_the_teacher_has_room_for_the_longest_chain_and_its_prompt_is_not_stored(teach, server, tmp_path):
+    teach(solve, count=1, lengths=Lengths(min_tokens=0, max_tokens=16_000), options={"prompt": "reason"})
+    assert server.requests[0]["max_tokens"] == 16_000
+    assert lines(tmp_path / "run/traces.jsonl")[0]["question"] == "Is <b>0</b>?"
+
+
+def test_a_local_models_flags_are_refused_beside_a_server(server, tmp_path, capsys):
+    flags = ["--teacher", server.url, "--teacher-model", "any", "--thinking", "off", "--out", str(tmp_path / "run")]
+    assert run(["distill", str(write_problems(tmp_path, [1])), *flags]) == 2
+    assert "--thinking" in capsys.readouterr().err

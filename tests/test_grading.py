@@ -280,3 +280,12 @@ def test_the_fast_arithmetic_agrees_with_math_verify(latex):
     value = arithmetic.evaluate(latex)
     assume(value is not None)
     assert symbolic.compare(latex, "1").gold_numbers == [pytest.approx(value, abs=1e-9)]
+
+
+@pytest.mark.parametrize(
+    ("reply", "score"),
+    [("Plums sold the most.", 1), ("The plums sold the most.", 1)]
+    + [(f"{subject} sold the most.", 0) for subject in ("Pears", "Plums or pears", "Not plums", "Plums never")],
+)
+def test_a_sentence_may_answer_by_repeating_the_question(reply, score):
+    assert grade(reply, AnswerKey(("Plums",), "Which fruit sold the most?")).score == score

@@ -32,9 +32,13 @@ def opened(url):
 @pytest.fixture(params=["vllm", "sglang", "sglang, incremental"])
 def token_server(request, server, folders):
     oracle, kind = Oracle(folders["qwen2_vl"]), request.param
-    cell = oracle.model.config.image_token_id
+    cell, alone = oracle.model.config.image_token_id, threading.Lock()
 
-    def generate(ids, urls, count):
+    def generate(*request):
+        with alone:  # the oracle patches its model
+            return greedy(*request)
+
+    def greedy(ids, urls, count):
         features, expanded = [(oracle.image(opened(url), 1)[1], None) for url in urls], []
         sizes = iter(cells[..., 0].numel() for cells, _ in features)
         for token in ids:

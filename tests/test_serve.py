@@ -346,3 +346,13 @@ def test_a_busy_port_is_named(served, folders, capsys):
     arguments = ["serve", "--model", str(folders["qwen2_vl"]), "--port", str(served.base_url.port), "--no-page"]
     assert run_cli(arguments) == 2
     assert "Cannot listen" in capsys.readouterr().err
+
+
+def test_a_server_that_samples_by_default_draws_anew(qwen):
+    with serving(qwen, options={"temperature": 1, "max_new_tokens": 12}) as client:
+        assert len({complete(client, asking("Why?")).choices[0].message.content for _ in range(3)}) == 3
+
+
+def test_requests_that_the_gate_refuses_are_counted(served):
+    assert fetch(served, {"messages": asking("Why?")}, Origin="http://other.invalid")[0] == 403
+    assert metric(served, 'tvc_requests_total{status="403"}') >= 1

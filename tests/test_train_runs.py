@@ -270,3 +270,10 @@ def test_the_trainer_sees_a_transparent_figure_on_white(folders, tmp_path):
         data = [{"question": "What?", "image": str(path), "response": "A bar."}]
         losses.append(train(data, tmp_path / name, model=str(folders["qwen2_vl"]), max_steps=1)["first_loss"])
     assert losses[0] == losses[1]
+
+
+def test_training_further_keeps_the_prompts_and_a_plain_control_stays_plain(job, tmp_path):
+    job("first", prompt="reason", system="Be brief.", policy="none", max_steps=1)
+    job("second", model=str(tmp_path / "first"), policy="auto", max_steps=1)
+    model = tvc.load(tmp_path / "second", device="cpu")
+    assert (model.settle({}).prompt, model.settle({}).system, model.usual_look) == ("reason", "Be brief.", "periodic")

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from time import time
 from typing import TYPE_CHECKING, Any, TypeVar
+from urllib.parse import urlsplit
 
 from tvc.dialect import UNRESTRICTED, Dialect
 from tvc.errors import InputError, first_line
@@ -61,8 +62,14 @@ def api_key(role: str) -> str:
 def connect(role: str, url: str, retries: int) -> "openai.OpenAI":
     import openai
 
+    key, headers = api_key(role) or "none", dict[str, Any]()
+    if urlsplit(url).hostname != "api.openai.com":  # the client would send these, from the environment, to anyone
+        custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
+        headers = dict.fromkeys(filter(None, ["OpenAI-Organization", "OpenAI-Project", *custom]), openai.Omit())
+        headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
+        headers["Authorization"] = f"Bearer {key}"
     timeout = openai.Timeout(300, connect=10)
-    return openai.OpenAI(base_url=url, api_key=api_key(role) or "none", max_retries=retries, timeout=timeout)
+    return openai.OpenAI(base_url=url, api_key=key, max_retries=retries, timeout=timeout, default_headers=headers)
 
 
 class Endpoint:

@@ -141,7 +141,7 @@ class Model:
     @property
     def usual_look(self) -> str:
         """A policy under which this model does look back, to compare with `none`."""
-        return "auto" if self.auto else "periodic"
+        return "auto" if self.family.habits and not self.family.habits.plain else "periodic"
 
     def warm_up(self) -> None:
         """Load the weights and the kernels, which would otherwise hold up the first question."""

@@ -10,7 +10,7 @@ DEFAULT_MAX_NEW_TOKENS = 8192
 THINKING_MAX_NEW_TOKENS = 32_768
 MAX_SAMPLES = 1024
 MAX_TEXT_CHARACTERS = 2_000_000
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif")
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 PROMPT_NAMES = ("reason", "describe")
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]

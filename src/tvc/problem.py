@@ -9,6 +9,7 @@ from tvc.images import ImageSource, Picture, load_picture
 from tvc.options import check_text
 
 MAX_IMAGES = 64
+ROLES = ("system", "user", "assistant")
 
 Images = ImageSource | Sequence[ImageSource] | None
 
@@ -17,7 +18,7 @@ Images = ImageSource | Sequence[ImageSource] | None
 class Turn:
     """A message that came before the question."""
 
-    role: str  # system, user or assistant
+    role: str
     text: str
     images: int = 0  # how many of the problem's images, in order, it holds
     image_offsets: tuple[int, ...] = ()  # where each stands in the text; by default they stand before it
@@ -42,6 +43,8 @@ class Problem:
     ) -> None:
         check_text("question", question)
         for turn in history:
+            if not isinstance(turn, Turn) or turn.role not in ROLES:
+                raise InputError(f"The history holds {turn!r:.60}; give a tvc.Turn of role {', '.join(ROLES)}.")
             check_text(f"{turn.role} message", turn.text)
         check_text("conversation", "".join(turn.text for turn in history))
         several = isinstance(images, Sequence) and not isinstance(images, str | bytes)

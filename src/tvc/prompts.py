@@ -27,4 +27,15 @@ def word(question: str, prompt: str | None) -> Wording:
     if len(prompt) + prompt.count("{question}") * len(question) > 2 * MAX_TEXT_CHARACTERS:
         raise InputError(f"The prompt would be over {2 * MAX_TEXT_CHARACTERS:,} characters long; shorten it.")
     # Not `str.format`: templates hold braces of their own, as in \boxed{}.
-    return Wording((_REASON if prompt == "reason" else prompt).replace("{question}", question))
+    return Wording(_template(prompt).replace("{question}", question))
+
+
+def unworded(question: str, prompt: str | None) -> str:
+    """A question that was stored with the prompt's words around it, without them."""
+    before, _, after = _template(prompt or "").partition("{question}")
+    is_worded = question.startswith(before) and question[len(before) :].endswith(after)
+    return question.removeprefix(before).removesuffix(after) if is_worded else question
+
+
+def _template(prompt: str) -> str:
+    return _REASON if prompt == "reason" else prompt

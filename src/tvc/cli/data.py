@@ -59,8 +59,8 @@ def distill(
     from tvc.datasets.problems import ProblemSet
     from tvc.distill.run import distill as run
 
-    if bool(teacher.teacher) == bool(model.model):
-        raise InputError("Name one teacher: a server with --teacher and --teacher-model, or a local --model.")
+    if teacher.teacher and model != DEFAULT_MODEL:
+        raise InputError("Name one teacher: --model, --thinking and their like describe a local one, not --teacher.")
     problems = ProblemSet(data, reading)
     local = open_model(model) if model.model else None
     summary = run(

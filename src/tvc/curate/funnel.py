@@ -80,9 +80,10 @@ class Funnel:
         if reason := self._fault(example, tokens, digests, within_cap):
             return Outcome(name, reason=reason, tokens=tokens)
         if example.images and not example.looks:
-            caption = "" if self._plan.captioner == "none" else example.caption
             offsets = look_offsets(example.response, self._plan.looks)
-            example = replace(example, looks=tuple(Revisit(offset, caption) for offset in offsets))
+            example = replace(example, looks=tuple(Revisit(offset, example.caption) for offset in offsets))
+        if self._plan.captioner == "none":
+            example = replace(example, looks=tuple(replace(look, caption="") for look in example.looks))
         return Outcome(name, example, tokens=tokens, digests=digests, pruned=bool(pruned and pruned[1]))
 
     def _fault(self, example: Example, tokens: int, digests: tuple[str, ...], within_cap: bool) -> str | None:
@@ -97,7 +98,7 @@ class Funnel:
             return "too_many_reflections"
         if example.key.golds and not example.verified and not self._plan.keep_wrong:
             verdict = grade(response, example.key)
-            if verdict.status == "rules" and not verdict.correct:
+            if verdict.status == "rules" and verdict.score < 1:
                 return "wrong_answer"
         if self._overlap.includes(example.question, digests):
             return "overlap"

@@ -23,7 +23,7 @@ class Overlap:
         self._questions: dict[tuple[str, ...], list[list[str]]] = {}
         self._text_only: set[str] = set()
         for name in evaluation_sets:
-            for item in ProblemSet(name, DataOptions(), needs_gold=False):
+            for item in ProblemSet(name, DataOptions(), needs_gold=False, needs_images=False):
                 self._digests.update(picture.digest for picture in item.problem(None).pictures())
                 words = _words(item.key.question)
                 if len(words) >= _TELLING_WORDS:

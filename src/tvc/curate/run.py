@@ -1,5 +1,6 @@
 """`curate`: filter traces, add their looks, and write them for `tvc train` and for LLaMA-Factory."""
 
+import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
@@ -24,10 +25,11 @@ from tvc.models.checkpoint import find_checkpoint
 from tvc.progress import progress_bar
 from tvc.report.html import cut_at_looks, image_uri, render
 from tvc.report.plots import bars, histogram, svg_uri
-from tvc.runs import Record, RunFolder, json_line, replacing
+from tvc.runs import SETTINGS_FILE, Record, RunFolder, json_line, read_settings, replacing
 
 _SAMPLES = 6
 _NAMED_FAILURES = 100
+_ROWS_THAT_IDENTIFY = 16
 
 
 def curate(
@@ -42,7 +44,7 @@ def curate(
     """Curate into the folder `out`, counting tokens as the student `model` does. Only captions need resuming."""
     lengths, plan = lengths or Lengths(), plan or Plan()
     rows = read_examples(traces, data or DataOptions())
-    if not (first := list(islice(rows, 1))):
+    if not (first := list(islice(rows, _ROWS_THAT_IDENTIFY))):
         raise InputError(f"{traces} has no rows; give a file of traces.")
     checkpoint = find_checkpoint(model or default_model(choose_device("auto")))
     chat = Chat(checkpoint.folder)
@@ -50,13 +52,13 @@ def curate(
 
     if _reads_from(traces, Path(out).expanduser()):
         raise InputError(f"--out {out} would overwrite the traces that it reads; name another folder.")
+    name = str(traces) if isinstance(traces, str | Path) else "the given rows"
+    marks = [_mark(example) for _, example in first if isinstance(example, Example)]
+    _refuse_to_replace_others(Path(out).expanduser(), name, marks)
     with RunFolder(out, "curate", {}, "captions.jsonl") as folder:
         settings = asdict(lengths) | asdict(plan) | {"captioner": plan.captioner_model or plan.captioner}
-        described = {
-            "model": checkpoint.name,
-            "data": str(traces) if isinstance(traces, str | Path) else "the given rows",
-        }
-        folder.describe(**described, **settings)
+        described = {"model": checkpoint.name, "data": name}
+        folder.describe(**described, **settings, first_rows=marks)
         captioner = Captioner(plan, folder.work) if plan.captioner not in (None, "none") else None
         outcomes = chain.from_iterable(_captioned(window, captioner) for window in funnel.windows(chain(first, rows)))
         summary, token_counts, samples = _write(folder, outcomes, ShareGpt(chat.control_tokens))
@@ -82,6 +84,19 @@ def curate(
 def _reads_from(traces: Data, out: Path) -> bool:
     source = Path(traces).expanduser().resolve() if isinstance(traces, str | Path) else None
     return source is not None and out.resolve() in (source, source.parent)
+
+
+def _mark(example: Example) -> str:
+    return hashlib.sha256(repr((example.question, example.response)).encode()).hexdigest()[:12]
+
+
+def _refuse_to_replace_others(out: Path, name: str, marks: list[str]) -> None:
+    """The same file may have been edited, or the same rows moved. Anything else is another data set."""
+    if not (out / SETTINGS_FILE).exists() or not (out / "traces.jsonl").exists():
+        return
+    saved = read_settings(out)
+    if saved.get("first_rows") and saved["data"] != name and set(marks).isdisjoint(saved["first_rows"]):
+        raise InputError(f"{out} holds traces curated from {saved['data']}, not from {name}; name a new folder.")
 
 
 def _captioned(window: list[Outcome], captioner: Captioner | None) -> Iterator[Outcome]:

@@ -30,7 +30,7 @@ def image_cells(row: Row) -> list[Any]:
     cells = numbered if row.first("image_1") is not None else cells + numbered
     if row.cells.keys().isdisjoint(IMAGE_HEADERS):
         for column, cell in row.cells.items():
-            if isinstance(cell, str) and column not in ("question", "answer", "id") and _IMAGE_FILE.fullmatch(cell):
+            if column not in ("question", "answer", "id") and _is_an_image(cell):
                 raise row.error(f"no image column, but {column!r} names an image; use --columns image={column}.")
     if not all(isinstance(cell, str | bytes | dict | Path) for cell in cells):
         raise row.error(f"the image is {str(cells)[:40]}; give a path or base64.")
@@ -56,6 +56,17 @@ def read_image(cell: Any, table: Path) -> tuple[str, bytes]:
     """(a name for messages, the image file's bytes)."""
     image = find_image(cell, table)
     return ("in the table", image) if isinstance(image, bytes) else (repr(cell), read_file(image))
+
+
+def _is_an_image(cell: Any) -> bool:
+    """By its file's suffix, or by how a PNG, JPEG, WebP or GIF begins in base64."""
+    if isinstance(cell, list):
+        return bool(cell) and _is_an_image(cell[0])
+    if isinstance(cell, str):
+        return bool(_IMAGE_FILE.fullmatch(cell)) or cell.startswith(
+            ("data:image/", "iVBORw0K", "/9j/", "UklGR", "R0lGOD")
+        )
+    return _is_embedded(cell)
 
 
 def _is_embedded(cell: Any) -> bool:

@@ -61,7 +61,7 @@ class Item:
 
 
 class ProblemSet:
-    def __init__(self, data: Data, options: DataOptions, needs_gold: bool = True) -> None:
+    def __init__(self, data: Data, options: DataOptions, needs_gold: bool = True, needs_images: bool = True) -> None:
         """Reads every row once, so that a bad one is named before any slow work."""
         self.limit, self._needs_gold = options.limit, needs_gold
         self._source = Source(data, options, _ROLES, usual_file="problems")
@@ -83,7 +83,7 @@ class ProblemSet:
             has_image_column = has_image_column or not item.row.cells.keys().isdisjoint(IMAGE_HEADERS)
         if not places:
             raise InputError(f"{self.name} has no row that {self.benchmark.name} uses; try --benchmark custom.")
-        if not has_image_column:
+        if needs_images and not has_image_column:
             raise InputError(
                 f"{self.name} has no image column (it has {', '.join(first.cells)}); "
                 "name it with --columns image=HEADER, or say that there is none with --columns image=."
@@ -132,10 +132,14 @@ def _ask(row: Row, benchmark: Benchmark, key: AnswerKey) -> tuple[str, str]:
         return ready, ""
     if not key.question:
         return "", ""
-    question = "\n".join(filter(None, (row.text(*benchmark.preamble), key.question)))
-    question = _FIGURE_LINK.sub("", question).strip()
+    question = with_preamble(row, benchmark, key.question)
     listed = with_choices(question, key.choices)
     return listed, benchmark.choice_instruction if listed != question else benchmark.instruction
+
+
+def with_preamble(row: Row, benchmark: Benchmark, question: str) -> str:
+    preamble = row.text(*benchmark.preamble)
+    return _FIGURE_LINK.sub("", "\n".join(filter(None, (preamble, question)))).strip()
 
 
 def with_choices(question: str, choices: tuple[str, ...]) -> str:

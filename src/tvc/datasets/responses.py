@@ -65,7 +65,7 @@ def _response(
     is_ours = {"graded_by", "extracted", "score", "cluster"} <= row.cells.keys()
     key = read_key(row, benchmark, options.metric or (row.cells.get("metric") if is_ours else None))
     given = None
-    if keep and is_ours:
+    if keep and is_ours and options.metric in (None, row.cells.get("metric")):
         given = Verdict(row.cells["extracted"], float(row.cells["score"]), row.cells["graded_by"])
     elif mapped:
         if (score := _TRUTH.get(row.text("correct").lower())) is None:
@@ -79,5 +79,7 @@ def _response(
         )
     facts = row.cells if is_ours and "resolved_policy" in row.cells else None
     reply = row.text("final_reply") if facts else row.text(*RESPONSE_COLUMNS)
-    finished = row.text("finish_reason") not in ("length", "loop") or bool(facts and facts["cues"])
+    finished = row.text("finish_reason").lower() not in ("length", "max_tokens", "loop") or bool(
+        facts and facts["cues"]
+    )
     return Response(identifier, cluster, benchmark, key, reply, finished, row.text("policy"), given, facts)

@@ -139,6 +139,8 @@ def _lender(row: Row) -> str | None:
 
 def _given_row(cells: Mapping[str, Any], index: int) -> Row:
     """Its paths are relative to the working directory."""
+    if not isinstance(cells, Mapping):
+        raise InputError(f"Row {index} is a {type(cells).__name__}; give a dict with question, image and answer.")
     return Row({column_name(name): value for name, value in cells.items()}, Path("rows"), f"index {index}")
 
 

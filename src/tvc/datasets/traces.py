@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,15 @@ from tvc.datasets.benchmarks import BENCHMARKS, CUSTOM
 from tvc.datasets.examples import BadExample, Example, Revisit
 from tvc.datasets.image_cells import IMAGE_COLUMNS, find_image, image_cells
 from tvc.datasets.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_key
-from tvc.datasets.problems import with_choices
+from tvc.datasets.problems import with_choices, with_preamble
 from tvc.datasets.responses import RESPONSE_COLUMNS
 from tvc.datasets.rows import Row
 from tvc.datasets.sharegpt import CONVERSATION_COLUMNS, from_sharegpt
 from tvc.datasets.source import Data, DataOptions, Source
+from tvc.endpoint import NATURAL_ENDS
 from tvc.errors import InputError
 from tvc.grading.key import AnswerKey
-from tvc.problem import Turn
+from tvc.problem import ROLES, Turn
 from tvc.runs import FORMAT_VERSION
 from tvc.thinking import with_thinking
 
@@ -48,6 +50,8 @@ def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Examp
             benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower(), CUSTOM)
             key = read_key(row, benchmark, options.metric)
             images = tuple(find_image(cell, row.source) for cell in image_cells(row))
+            if row.text(*benchmark.preamble) not in key.question:
+                key = replace(key, question=with_preamble(row, benchmark, key.question))
             read = from_sharegpt if row.first(*CONVERSATION_COLUMNS) else _from_columns
             example: Example | BadExample = read(row, identifier, key, images)
         except BadExample as error:
@@ -88,7 +92,7 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
         history=system + history,
         caption=row.text("caption"),
         verified=row.cells.get("verified") is True,
-        finished=row.text("finish_reason") in ("", "stop"),
+        finished=row.text("finish_reason").lower() in ("", *NATURAL_ENDS),
     )
 
 
@@ -106,5 +110,5 @@ def _is_well_formed(looks: tuple[Revisit, ...], history: tuple[Turn, ...], chara
         and all(isinstance(number, int) and number >= 0 for number in offsets + shown)
         and sorted([*offsets, characters]) == [*offsets, characters]
         and sum(shown) <= images
-        and all(turn.role in ("system", "user", "assistant") for turn in history)
+        and all(turn.role in ROLES for turn in history)
     )

@@ -55,7 +55,8 @@ def summarise(records: Iterable[tuple[Item, Record]]) -> Record:
 
     summary: Record = {"n": len(lengths), "too_short": len(too_short), "too_short_ids": too_short}
     summary["without_image"] = without_image
-    summary |= _accuracy(np.array(scores), clusters) if scores else {"baseline": None, "removal": [], "fit": None}
+    ungraded: Record = {"graded": 0, "baseline": None, "baseline_ci": None, "removal": [], "fit": None}
+    summary |= _accuracy(np.array(scores), clusters) if scores else ungraded
     if lengths:
         summary |= {"looked": looked / len(lengths), "mean_tokens": float(np.mean(lengths))}
     if not tenths["attention"]:

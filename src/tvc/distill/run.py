@@ -58,7 +58,7 @@ def distill(
 ) -> dict[str, Any]:
     """Run, or resume, a distillation from `teacher`'s server or the local `model`. `tell` hears the estimates."""
     settings = model.settle(options) if model else Options.from_keywords(options).with_defaults()
-    plan, judge = teacher or TeacherOptions(), judge or JudgeOptions()
+    plan, judge, lengths = teacher or TeacherOptions(), judge or JudgeOptions(), lengths or Lengths()
     if bool(plan.teacher) == bool(model):
         raise InputError("Name one teacher: a server with --teacher and --teacher-model, or a local --model.")
     problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, data or DataOptions())
@@ -67,11 +67,13 @@ def distill(
     with ExitStack() as held:
         workers = held.enter_context(open_cluster(model, cluster))
         asked: Teacher = (
-            LocalTeacher(model, workers, plan, settings) if model else RemoteTeacher(plan, settings, judge.concurrency)
+            LocalTeacher(model, workers, plan, settings, lengths)
+            if model
+            else RemoteTeacher(plan, settings, lengths, judge.concurrency)
         )
         folder = held.enter_context(RunFolder(out, "distill", asked.fixed, "replies.jsonl"))
         collector = Collector(folder, problems, settings)
-        folder.describe(data=problems.name, samples=plan.samples, limit=problems.limit, **vars(lengths or Lengths()))
+        folder.describe(data=problems.name, samples=plan.samples, limit=problems.limit, **vars(lengths))
         referee = Judge(judge, folder.path / "judge.jsonl") if judge.judge else None
 
         first = collector.count_missing(["0"])
@@ -87,7 +89,7 @@ def distill(
             asked.ask(collector, sampled, rejected)
 
         graded = _attempts(collector, problems, range(plan.samples + 1), referee)
-        summary = _write_traces(folder, graded, plan.samples, lengths or Lengths(), settings)
+        summary = _write_traces(folder, graded, plan.samples, lengths, settings)
         unasked = len(problems) - summary["kept"] - sum(summary["dropped"].values()) - len(collector.failures)
         summary |= {
             "pending": unasked,
@@ -128,7 +130,7 @@ def _fault(reply: Record, verdict: Verdict) -> str | None:
         return "truncated"
     if reply["text"].rstrip().endswith(THINK_CLOSE):
         return "unanswered"
-    if verdict.correct:
+    if verdict.score == 1:  # under ANLS a near miss counts as correct, but must not be taught
         return None
     return "wrong" if verdict.status in ("rules", "judge") else verdict.status
 
@@ -139,6 +141,7 @@ def _write_traces(
     dropped: Counter[str] = Counter()
     totals = Counter(kept=0, resampled=0, identical_samples=0, prompt_tokens=0, completion_tokens=0)
     history = (Turn("system", options.system),) if options.system else ()
+    describes = options.prompt == "describe"  # any other is the teacher's wording; the student's is `train`'s
     with replacing(folder.path / "traces.jsonl") as traces, replacing(folder.path / "dropped.jsonl") as drops:
         for item, attempts in graded:
             totals["prompt_tokens"] += sum(attempt.reply["prompt_tokens"] or 0 for attempt in attempts)
@@ -151,7 +154,7 @@ def _write_traces(
             if best := next((attempt for attempt in right if not lengths.fault(attempt.tokens)), None):
                 example = Example(
                     id=item.id,
-                    question=word(item.wording(options.prompt), options.prompt).message,
+                    question=word(item.wording(options.prompt), options.prompt if describes else None).message,
                     images=tuple(find_image(cell, item.row.source) for cell in item.images),
                     response=best.reply["text"],
                     key=replace(item.key, choices=()),

@@ -11,6 +11,7 @@ from functools import cache, partial
 from itertools import chain, starmap
 from typing import TYPE_CHECKING, Any, Protocol
 
+from tvc.chains import Lengths
 from tvc.cluster import Cluster
 from tvc.collector import Collector, fixed_settings
 from tvc.datasets.problems import Item
@@ -46,13 +47,18 @@ def _at(options: Options, attempt: int) -> Options:
     return replace(options, temperature=(options.temperature or 1.0) if attempt else 0.0)
 
 
+def _with_room(options: Options, lengths: Lengths) -> Options:
+    """By default, no chain that the filter would keep is cut off. Replies that were finished still stand."""
+    return options.with_defaults(max_new_tokens=max(DEFAULT_MAX_NEW_TOKENS, lengths.max_tokens))
+
+
 class RemoteTeacher:
-    def __init__(self, teacher: TeacherOptions, options: Options, concurrency: int) -> None:
+    def __init__(self, teacher: TeacherOptions, options: Options, lengths: Lengths, concurrency: int) -> None:
         if options.prompt == "describe" or options.max_image_tokens or options.max_thinking_tokens:
             raise InputError(
                 "--prompt describe and the image and thinking budgets need a local teacher; leave them out."
             )
-        self._options, self._concurrency = options, concurrency
+        self._options, self._concurrency = _with_room(options, lengths), concurrency
         self._endpoint = Endpoint("teacher", str(teacher.teacher), str(teacher.teacher_model), teacher.max_calls)
         # Not the URL: the same model may come back on another port.
         self.fixed = {"teacher_model": teacher.teacher_model, **asdict(options)}
@@ -104,13 +110,14 @@ class RemoteTeacher:
             if getattr(options, name) != getattr(usual, name)
         }
         seed = {"seed": options.seed * 1000 + attempt} if attempt else {}
-        limit = options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
-        return {"temperature": options.temperature, "max_tokens": limit, **seed, **chosen}
+        return {"temperature": options.temperature, "max_tokens": options.max_new_tokens, **seed, **chosen}
 
 
 class LocalTeacher:
-    def __init__(self, model: "Model", cluster: Cluster | None, teacher: TeacherOptions, options: Options) -> None:
-        self._model, self._cluster, self._options = model, cluster, options
+    def __init__(
+        self, model: "Model", cluster: Cluster | None, teacher: TeacherOptions, options: Options, lengths: Lengths
+    ) -> None:
+        self._model, self._cluster, self._options = model, cluster, _with_room(options, lengths)
         self._max_calls = math.inf if teacher.max_calls is None else teacher.max_calls
         self.fixed = fixed_settings(model, options, cluster)
         self.calls = 0

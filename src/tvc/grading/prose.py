@@ -7,6 +7,7 @@ from tvc.grading.values import DECIMAL, NUMBER_WORDS, tidy
 from tvc.sentences import split_sentences
 
 _REACH_CHARACTERS = 1500
+_LONGEST_SUBJECT = 3  # words
 _SMALL_TALK = re.compile(
     r"\W*(?:sure\b|certainly\b|of course\b|okay\b|i hope|hope (?:this|that)|(?:please )?let me know|feel free"
     r"|(?:please )?note\b|if you (?:have|need|can|could)|is there anything|thanks?\b|i can help|i see the)|.*\?$|\W*$",
@@ -109,6 +110,19 @@ def yes_or_no(sentence: str, question: str) -> str | None:
     if not compared <= stated:
         return None  # the same words, but the comparison is turned round
     return "no" if (said - wanted) & {"not", "no", "never"} else "yes"
+
+
+def echoing_subject(sentence: str, question: str) -> str | None:
+    """Asked which fruit sold the most, "Plums sold the most." answers with the words before the question's own."""
+    words, asked = sentence.removesuffix(".").split(), " ".join(re.findall(r"\w+", question.lower()))
+    opening = re.search(r"\b(?:which|who|what)\b", asked)
+    if not opening:
+        return None
+    for count in range(1, min(_LONGEST_SUBJECT, len(words) - 2) + 1):
+        subject, rest = " ".join(words[:count]), " ".join(re.findall(r"\w+", " ".join(words[count:]).lower()))
+        if f" {rest} " in f"{asked[opening.end() :]} ":
+            return subject if _content_words(subject) - _content_words(question) else None
+    return None
 
 
 def declines(sentence: str) -> bool:

@@ -12,6 +12,7 @@ from tvc.grading.matching import same_answer
 from tvc.grading.prose import (
     conclusion_value,
     declines,
+    echoing_subject,
     key_sentences,
     opening_label,
     without_invented_questions,
@@ -90,6 +91,8 @@ def _answer_in(sentence: str, gold: str, key: AnswerKey) -> str | None:
     )
     if is_quantity:
         return conclusion_value(sentence, key.question)
+    if key.metric == "math" and len(gold.split()) <= 3 and (subject := echoing_subject(sentence, key.question)):
+        return subject
     has_verb = _COMPLEMENT.fullmatch(expected.whole)
     complement = None if has_verb else _COMPLEMENT.fullmatch(sentence)
     return (complement[1] if complement else sentence).strip().removesuffix(".")

@@ -19,6 +19,7 @@ class Habits:
     thinking: Switch
     prompt: str | None = None
     system: str | None = None
+    plain: bool = False  # trained without looks, as a control
 
     def write(self, folder: Path) -> None:
         stored = {"format_version": _FORMAT_VERSION, **vars(self), "policy": str(self.policy)}
@@ -33,7 +34,8 @@ def read_habits(folder: Path) -> Habits | None:
         if stored["format_version"] <= _FORMAT_VERSION:
             asking = {name: stored.get(name) for name in ("max_image_tokens", "prompt", "system")}
             Options(**asking)
-            return Habits(parse_policy(stored["policy"], trusted=False), thinking=stored["thinking"], **asking)
+            policy = parse_policy(stored["policy"], trusted=False)
+            return Habits(policy, thinking=stored["thinking"], plain=bool(stored.get("plain")), **asking)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} cannot be read ({first_line(error)}); restore it from the training run.") from error
     raise InputError(f"{path} was written by a newer tvc; upgrade tvc.")

@@ -52,7 +52,11 @@ class Idefics3(Family):
         return self._processor(images=[[image]], return_tensors="pt", **settings)["pixel_values"][0]
 
     def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
-        return by_tile(lambda tiles: encoder(tiles).last_hidden_state, pixels.to(next(encoder.parameters())))
+        # Pixels are narrowed late: transformers 5.17 rounds patch positions in their precision, which misplaces some.
+        convolution = encoder.get_submodule("embeddings.patch_embedding")
+        weight = next(convolution.parameters())
+        with convolution.register_forward_pre_hook(lambda _, given: given[0].to(weight)):
+            return by_tile(lambda tiles: encoder(tiles).last_hidden_state, pixels.to(weight.device))
 
     def _scaled_to(self, tiles_across: int) -> dict[str, int]:
         return {"longest_edge": min(tiles_across * self._tile_pixels, self._processor.size["longest_edge"])}

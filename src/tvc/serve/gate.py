@@ -10,15 +10,16 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tvc.serve.faults import Fault, queue_full
+from tvc.serve.metrics import Metrics
 from tvc.serve.plan import KEY_VARIABLE, Plan, is_loopback
 
 _BODY_TIMEOUT_S = 120
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, plan: Plan, capacity: int) -> None:
+    def __init__(self, app: ASGIApp, plan: Plan, capacity: int, metrics: Metrics) -> None:
         self._app, self._key, self._max_body_mib = app, plan.key, plan.max_body_mib
-        self._room = capacity
+        self._room, self._metrics = capacity, metrics
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan" or scope["path"] == "/health":
@@ -34,6 +35,8 @@ class Gate:
                     raise queue_full()
                 body = await self._read(headers, receive) if posts else b""
             except Fault as fault:
+                if scope["path"] == "/v1/chat/completions":
+                    self._metrics.requests.labels(fault.status).inc()
                 return await fault.response()(scope, receive, send)
             unread = [{"type": "http.request", "body": body}] if posts else []
 

@@ -58,7 +58,7 @@ def open_server(model: Model, plan: Plan, options: dict[str, Any]) -> Iterator[t
         raise InputError(f"Cannot listen on {plan.host} port {plan.port}: {error.strerror}; try another.") from error
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     with listener, closing(Service(model, plan, options)) as service:
-        gated = Gate(_with_page(service, plan), plan, service.capacity)
+        gated = Gate(_with_page(service, plan), plan, service.capacity, service.metrics)
         settings: dict[str, Any] = {
             "log_level": "warning",
             "timeout_graceful_shutdown": 2 * _LAST_REPLIES_S,

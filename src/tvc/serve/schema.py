@@ -1,7 +1,6 @@
 """The chat request. A field is honoured, is known to change nothing, or is refused."""
 
 import base64
-import secrets
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -118,8 +117,7 @@ class ChatRequest(_Strict):
         given = {name: getattr(self, name) for name in same}
         given["max_new_tokens"] = self.max_tokens or self.max_completion_tokens
         given["top_k"] = 0 if self.top_k == -1 else self.top_k
-        if self.seed is not None or self.temperature:  # a client that samples without a seed wants a new draw
-            given["seed"] = secrets.randbits(63) if self.seed is None else self.seed % 2**64
+        given["seed"] = None if self.seed is None else self.seed % 2**64
         return {name: value for name, value in given.items() if value is not None}
 
     def problem(self) -> Problem:

@@ -1,10 +1,11 @@
 """Between the event loop and the engine's thread: checking a request, queueing it, and hearing its chunks."""
 
 import asyncio
+import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
@@ -56,7 +57,10 @@ class Service:
             )
         if count > self.capacity:
             raise InputError(f"n is {count} but the server holds {self.capacity} sequences at once; lower it.")
-        return Order(self.model.lay_out(problem, self.model.settle(self._defaults | options)), chosen, count, stops)
+        settings = self.model.settle(self._defaults | options)
+        if settings.temperature and "seed" not in options and not settings.seed:  # without a seed, a new draw
+            settings = replace(settings, seed=secrets.randbits(63))
+        return Order(self.model.lay_out(problem, settings), chosen, count, stops)
 
     def start(self, order: Order, streams: bool) -> "Reply":
         if self.dispatcher.running + self.dispatcher.waiting + order.count > self.capacity:

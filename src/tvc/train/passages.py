@@ -16,6 +16,7 @@ from tvc.models.flat import flatten
 from tvc.models.layout import Layout
 from tvc.options import Options
 from tvc.policy import Policy
+from tvc.prompts import unworded
 from tvc.sentences import split_sentences
 from tvc.trace import Look, Stretch, Trace
 from tvc.train.student import Passage
@@ -69,7 +70,7 @@ def _stretches(
     ]
     for exchange, turns in (*exchanges, (example, None)):
         shown = pictures[: sum(turn.images for turn in history[:turns])] if turns else pictures
-        layout = Layout(family, exchange.question, shown, options, exchange.history)
+        layout = Layout(family, unworded(exchange.question, options.prompt), shown, options, exchange.history)
         parts = as_trace(layout, exchange, policy).parts
         for index, part in enumerate(parts):
             if isinstance(part, Stretch):

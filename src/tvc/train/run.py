@@ -73,7 +73,8 @@ def train(
         steps = plan.max_steps or plan.epochs * steps_in_epoch(len(corpus.training), plan.batch_size)
         history = History(out, rows, saves, folder.work if folder else None, accelerator.log)
         policy, failure = _trained_policy(plan, corpus), None
-        habits = Habits(policy, plan.max_image_tokens, family.chat.thinking, plan.prompt, plan.system)
+        plain = not plan.layout.can_look
+        habits = Habits(policy, plan.max_image_tokens, family.chat.thinking, plan.prompt, plan.system, plain)
         if history.step < steps or saves:
             if folder:
                 announce(tell, plan, corpus, steps, history.step)
@@ -124,12 +125,14 @@ def _settled(plan: Plan, family: Family, model: Any, device: torch.device) -> Pl
     halves = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     dtype: Any = plan.model_options.dtype_name
     habits = family.habits
+    inherited = ("max_image_tokens", "prompt", "system") if habits else ()
+    stays_plain = habits and habits.plain and plan.policy == "auto"
     return replace(
         plan,
-        policy=str(parse_policy(plan.policy, habits.policy if habits else None)),
+        policy=str(parse_policy("none" if stays_plain else plan.policy, habits.policy if habits else None)),
         learning_rate=plan.learning_rate or (1e-4 if small or plan.lora_rank else 2e-5),
         dtype=dtype if dtype != "auto" else "bfloat16" if halves else "float32",
-        max_image_tokens=plan.max_image_tokens or (habits.max_image_tokens if habits else None),
+        **{name: getattr(habits, name) for name in inherited if getattr(plan, name) is None},
     )
 
 
