@@ -4,11 +4,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from conftest import SMOLVLM
 from oracle import Oracle
 from PIL import Image
 from test_layout import HOSTILE
 
-from tvc import Options, Problem
+from tvc import Model, Options, Problem
+from tvc.context import View
+from tvc.images import load_picture
+from tvc.options import ModelOptions
 
 CHART = Image.open(Path(__file__).parents[1] / "examples/chart.png").convert("RGB")
 DESCRIBE = "Describe the image in detail."
@@ -48,3 +52,12 @@ def test_the_real_tokenizer_keeps_control_look_alikes_as_text(smolvlm):
         "<end_of_utterance>",
     ]
     assert text in tokenizer.decode(ids)
+
+
+@pytest.mark.parametrize(
+    ("size", "tiles", "enlarged"), [((300, 200), 5, 13), ((800, 560), 5, 13), ((1400, 1900), 13, 13)]
+)
+def test_a_cpu_spends_no_tiles_on_enlarging_and_loses_no_pixel(size, tiles, enlarged):
+    view = View(load_picture(CHART.resize(size)), None)
+    models = [Model(ModelOptions(model=SMOLVLM, device="cpu", enlarge=choice)) for choice in ("auto", "on")]
+    assert [model.family.grid(view).tiles for model in models] == [tiles, enlarged]

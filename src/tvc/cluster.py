@@ -92,7 +92,7 @@ class Cluster:
         checkpoint = model.family.checkpoint
         name = checkpoint.identity() if checkpoint.revision else str(Path(checkpoint.folder).absolute())
         self._model_options = replace(model.options, model=name, device=device)
-        self.identity = model.identity | {"device": device}
+        self.identity = model.identity_on(device)
         self._workers: list[_Worker] = []
         self._replacements = _REPLACEMENTS_A_WORKER * self._count
 

@@ -27,7 +27,8 @@ if TYPE_CHECKING:  # a job that only calls a server has no use for torch
 def fixed_settings(model: "Model", options: Options, cluster: Cluster | None) -> Record:
     """All that a trace depends on besides its problem and its policy."""
     limit = options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
-    return (cluster or model).identity | asdict(options) | {"max_new_tokens": limit}
+    budgeted = {"enlarge": None} if options.max_image_tokens else {}
+    return (cluster or model).identity | asdict(options) | {"max_new_tokens": limit} | budgeted
 
 
 class Collector:

@@ -37,6 +37,8 @@ class Model:
         )
         self.name = self.family.checkpoint.name
         self.auto = self.family.habits.policy if self.family.habits else None
+        self._could_enlarge = self.family.enlarges
+        self.family.enlarges &= not self._spares_tiles(self.device.type)
 
     @cached_property
     def engine(self) -> Engine:
@@ -124,13 +126,17 @@ class Model:
     @property
     def identity(self) -> dict[str, Any]:
         """All about the model on which a trace depends."""
+        return self.identity_on(self.device.type)
+
+    def identity_on(self, device: str) -> dict[str, Any]:
         most = self.family.context_length
         return {
             "model": self.family.checkpoint.identity(),
-            "device": self.device.type,
+            "device": device,
             "dtype": self.options.dtype_name,
             "context_length": min(most, self.options.cache_tokens or most),
             "thinking": None if self.options.thinking == "auto" else self.options.thinking,
+            "enlarge": "off" if self._spares_tiles(device) else None,
         }
 
     @property
@@ -175,6 +181,11 @@ class Model:
         layout = Layout.of(self.family, problem, options)
         layout.check_fits(self.engine.context_length if "engine" in vars(self) else self.family.context_length)
         return layout
+
+    def _spares_tiles(self, device: str) -> bool:
+        """A CPU pays seconds for each tile, and enlarging was not seen to help. A trained model keeps what it knows."""
+        frugal = self.options.enlarge == "auto" and device == "cpu" and not self.family.habits
+        return self._could_enlarge and (frugal or self.options.enlarge == "off")
 
 
 def _as_problem(problem: Problem | tuple[Images, str]) -> Problem:

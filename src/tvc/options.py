@@ -30,6 +30,8 @@ class ModelOptions:
             there is one, and all of them if the model would not fit one.
         dtype: Precision of the weights; `auto` is the checkpoint's. A CPU always computes in float32.
         thinking: `on` or `off`, for a model whose chat template can do either.
+        enlarge: Whether an image without a budget is enlarged to the most tiles, where the model's processor does
+            that. `auto` is `on` on a GPU and for a model that tvc trained.
         max_batch: Sequences decoded at once. The default is 32 on a CPU and 256 on a GPU.
         cache_tokens: Size of the KV cache. The default follows the free memory.
         speculate: `on` checks guesses at the next tokens, made from earlier text, in the same pass.
@@ -40,6 +42,7 @@ class ModelOptions:
     device: str = "auto"
     dtype: Dtype = "auto"
     thinking: Switch = "auto"
+    enlarge: Switch = "auto"
     max_batch: int | None = None
     cache_tokens: int | None = None
     speculate: Literal["on", "off"] = "on"
@@ -47,8 +50,9 @@ class ModelOptions:
     def __post_init__(self) -> None:
         if self.dtype not in get_args(Dtype):
             raise unknown("dtype", str(self.dtype), get_args(Dtype))
-        if self.thinking not in get_args(Switch):
-            raise unknown("thinking", str(self.thinking), get_args(Switch))
+        for name in ("thinking", "enlarge"):
+            if getattr(self, name) not in get_args(Switch):
+                raise unknown(name, str(getattr(self, name)), get_args(Switch))
         if self.speculate not in ("on", "off"):
             raise unknown("speculate", str(self.speculate), ["on", "off"])
         kind, colon, index = self.device.partition(":")
@@ -61,8 +65,8 @@ class ModelOptions:
         if self.base_url is not None:
             if not self.base_url.startswith(("http://", "https://")) or not self.model:
                 raise InputError("--base-url needs a URL such as http://localhost:8000/v1, and the server's --model.")
-            if (self.device, self.dtype, self.cache_tokens) != ("auto", "auto", None):
-                raise InputError("A server has its own device, precision and cache; leave those options out.")
+            if (self.device, self.dtype, self.enlarge, self.cache_tokens) != ("auto", "auto", "auto", None):
+                raise InputError("A server has its own device, precision, tiling and cache; leave those options out.")
 
     @property
     def dtype_name(self) -> str:

@@ -59,6 +59,7 @@ class Family(ABC):
     image_markup: str  # what the chat template writes for an image
     image_margin = ""  # text on both sides of an image, which is tokenised with its neighbours
     cells_see_ahead = False  # whether attention within an image runs both ways
+    enlarges = False  # whether, without a budget, an image gets more tiles than its pixels fill
     fits_float16 = True  # whether its activations do
     image_token_id: int
     placeholder_ids: tuple[int, ...]  # stand for features, so they are never sampled

@@ -15,6 +15,7 @@ _EDGE = "<fake_token_around_image>"
 
 class Idefics3(Family):
     image_markup = "<image>"
+    enlarges = True
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
@@ -25,6 +26,8 @@ class Idefics3(Family):
     def native_grid(self, size: tuple[int, int], max_tokens: int | None) -> Grid:
         width, height = size
         most_tiles = -(-self._processor.size["longest_edge"] // self._tile_pixels)
+        if max_tokens is None and not self.enlarges:  # but never a lone tile, which reads charts worse
+            most_tiles = min(most_tiles, max(2, -(-max(size) // self._tile_pixels)))
         for tiles_across in range(most_tiles, 1, -1):
             settings = {"size": self._scaled_to(tiles_across)}
             _, rows, columns = self._processor.get_number_of_image_patches(height, width, settings)
