@@ -3,7 +3,7 @@ BIN := .venv/bin
 PRODUCT := .venv/.product
 TOOLS := .venv/.tools
 
-.PHONY: install demo test lint benchmark ablation
+.PHONY: install demo test test-gpu lint benchmark ablation
 
 install: $(TOOLS)
 
@@ -25,6 +25,9 @@ demo: $(PRODUCT)
 # Threads that spin while they wait would starve the other process.
 test: install
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile
+
+test-gpu: install
+	TVC_TEST_GPU=1 $(BIN)/pytest -q tests/test_cuda_path.py tests/test_gpu_jobs.py
 
 lint: install
 	$(BIN)/ruff check .

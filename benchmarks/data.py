@@ -12,7 +12,7 @@ from itertools import cycle
 from pathlib import Path
 
 import cyclopts
-from shared import SMOLVLM, print_table, run_process
+from shared import SMOLVLM, print_table, run_tvc
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 app = cyclopts.App()
@@ -26,28 +26,20 @@ def distill(*, count: int = 1000, samples: int = 8):
     reply = {"reasoning": " ".join(f"Step {step} reads one value." for step in range(60)), "content": "\\boxed{0}"}
     with tempfile.TemporaryDirectory() as scratch, chat_server(lambda _: reply) as server:
         server.requests = deque(maxlen=0)
-        run_process("-m", "tvc", "synth", "--count", count, "--out", Path(scratch, "drawn"))
-        options = [
-            "--teacher",
-            server.url,
-            "--teacher-model",
-            "instant",
-            "--samples",
-            samples,
-            "--out",
-            Path(scratch, "run"),
-            "--json",
-        ]
-        output, seconds, mebibytes = run_process("-m", "tvc", "distill", Path(scratch, "drawn"), *options)
-    calls = json.loads(output)["calls"]
-    print_table(["calls", "seconds", "calls a second", "peak MiB"], [(calls, seconds, calls / seconds, mebibytes)])
+        run_tvc("synth", "--count", count, "--out", Path(scratch, "drawn"))
+        teacher = ["--teacher", server.url, "--teacher-model", "instant", "--samples", samples]
+        run = run_tvc("distill", Path(scratch, "drawn"), *teacher, "--out", Path(scratch, "run"), "--json")
+    calls, seconds = json.loads(run["output"])["calls"], run["process_s"]
+    print_table(
+        ["calls", "seconds", "calls a second", "peak MiB"], [(calls, seconds, calls / seconds, run["peak_mib"])]
+    )
 
 
 @app.command
 def curate(*, count: int = 200_000, images: int = 2000, texts: tuple[Path, ...] = ()):
     with tempfile.TemporaryDirectory() as scratch:
         drawn = Path(scratch, "drawn")
-        run_process("-m", "tvc", "synth", "--count", images, "--questions-per-image", 1, "--out", drawn)
+        run_tvc("synth", "--count", images, "--questions-per-image", 1, "--out", drawn)
         rows = [json.loads(line) for line in (drawn / "traces.jsonl").open()]
         responses = [json.loads(line)["response"] for path in texts for line in path.open()]
         responses = responses or [row["response"] for row in rows]
@@ -57,8 +49,9 @@ def curate(*, count: int = 200_000, images: int = 2000, texts: tuple[Path, ...] 
                     json.dumps(row | {"id": number, "question": f"Problem {number}", "response": response}), file=file
                 )
         options = ["--model", SMOLVLM, "--out", Path(scratch, "out"), "--json"]
-        output, seconds, mebibytes = run_process("-m", "tvc", "curate", drawn / "many.jsonl", *options)
-    row = (count, sum(map(len, responses)) // len(responses), json.loads(output)["kept"], seconds, mebibytes)
+        run = run_tvc("curate", drawn / "many.jsonl", *options)
+    characters, kept = sum(map(len, responses)) // len(responses), json.loads(run["output"])["kept"]
+    row = (count, characters, kept, run["process_s"], run["peak_mib"])
     print_table(["traces", "mean characters", "kept", "seconds", "peak MiB"], [row])
 
 

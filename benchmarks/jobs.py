@@ -15,7 +15,9 @@ from shared import (
     SMOLVLM,
     Row,
     run_contestant,
+    run_tvc,
     serve_contestants,
+    work_of,
     write_charts,
 )
 
@@ -31,36 +33,12 @@ _POLICIES = {
 }
 
 
-def _work(engine):
-    return {"images": engine.features.encoded, "tokens": engine.work.tokens, "sampled": engine.work.sampled}
-
-
-def command_line(words):
-    """The `tvc` command, and what its engine had to compute."""
-    import gc
-
-    from tvc.cli.main import run
-
-    gc.set_threshold(200_000)  # as the command does
-    from tvc import model
-
-    engines, start_engine = [], model.start_engine
-    model.start_engine = lambda *arguments: engines.append(start_engine(*arguments)) or engines[0]
-    if run(words):
-        raise SystemExit(1)
-    return _work(engines[0])
-
-
 def python_api(paths, **options):
     import tvc
 
     model = tvc.load(SMOLVLM, device="cpu")
     traces = model.ask_many([(path, DESCRIBE) for path in paths], **options)
-    return _work(model.engine) | {"ids": [trace.token_ids for trace in traces], "cuts": list(map(_cut, traces))}
-
-
-def _tvc(*words):
-    return run_contestant(__file__, "command_line", words=list(map(str, words)))
+    return work_of(model.engine) | {"ids": [trace.token_ids for trace in traces], "cuts": list(map(_cut, traces))}
 
 
 def _cut(trace):
@@ -99,7 +77,7 @@ def ask(charts, first_seed):
             theirs = run_contestant(_SCRIPT, "ask", **job)
             yield _row(f"ask (Python), {title}", ours, theirs, _equal(ours["result"]["ids"], theirs["result"]), tiles)
             if count == tiles == 1:
-                typed = _tvc("ask", paths[0], DESCRIBE, *_ONE_TILE, "--policy", policy, "--max-new-tokens", tokens)
+                typed = run_tvc("ask", paths[0], DESCRIBE, *_ONE_TILE, "--policy", policy, "--max-new-tokens", tokens)
                 yield _row(f"ask (CLI), {title}", typed, theirs, "")
 
 
@@ -108,7 +86,7 @@ def evaluate(charts, first_seed):
 
     with tempfile.TemporaryDirectory() as scratch:
         problems, out = write_charts(Path(scratch), charts, first_seed=first_seed), Path(scratch, "run")
-        ours = _tvc("eval", problems, "--out", out, *_DESCRIBING, *(f"--policy={name}" for name in _POLICIES))
+        ours = run_tvc("eval", problems, "--out", out, *_DESCRIBING, *(f"--policy={name}" for name in _POLICIES))
         resolved = json.loads((out / "settings.json").read_text())["policies"]
         records = _records(out / "traces.jsonl")
         traces = [
@@ -126,7 +104,7 @@ def diagnose(charts, first_seed, cuts=8):
 
     with tempfile.TemporaryDirectory() as scratch:
         problems, out = write_charts(Path(scratch), charts, first_seed=first_seed), Path(scratch, "run")
-        ours = _tvc("diagnose", problems, "--out", out, *_DESCRIBING, "--cuts", cuts)
+        ours = run_tvc("diagnose", problems, "--out", out, *_DESCRIBING, "--cuts", cuts)
         by_cut = zip(*([each["trace"], *each["cuts"]] for each in _records(out / "traces.jsonl")), strict=True)
         ids = [Trace.from_record(trace).token_ids for traces in by_cut for trace in traces]
         theirs = run_contestant(_SCRIPT, "diagnose", problems=str(problems), cuts=cuts)
@@ -140,7 +118,7 @@ def distill(charts, first_seed, samples=8, tokens=96):
         problems, out = write_charts(Path(scratch), charts, first_seed=first_seed), Path(scratch, "run")
         rows = [json.loads(line) | {"question": DESCRIBE} for line in problems.read_text().splitlines()]
         problems.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        ours = _tvc("distill", problems, "--out", out, *_ONE_TILE, "--samples", samples, "--max-new-tokens", tokens)
+        ours = run_tvc("distill", problems, "--out", out, *_ONE_TILE, "--samples", samples, "--max-new-tokens", tokens)
         replies = _records(out / "replies.jsonl")
         theirs = run_contestant(_SCRIPT, "distill", problems=str(problems), samples=samples, tokens=tokens)
     greedy = [each["text"].strip() for each in replies if each["task"] == "0"]

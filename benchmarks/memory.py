@@ -4,7 +4,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from shared import SMOLVLM, draw_chart, print_table, run_contestant, run_process, serve_contestants, write_charts
+from shared import SMOLVLM, draw_chart, print_table, run_contestant, run_tvc, serve_contestants, write_charts
 
 
 def long_chain(observe):
@@ -38,7 +38,7 @@ def evaluations():
         options = ["--model", model, "--max-image-tokens", 36, "--max-new-tokens", 16, "--policy", "none"]
         for count in (1000, 10_000):
             flags = [*options, "--policy", "paper", "--limit", count, "--out", Path(scratch, str(count))]
-            yield f"eval, {count:,} problems", run_process("-m", "tvc", "eval", data, *flags)[2]
+            yield f"eval, {count:,} problems", run_tvc("eval", data, *flags)["peak_mib"]
 
 
 if __name__ == "__main__":

@@ -31,7 +31,7 @@ def compare(*only: Job, charts: int = 16, first_seed: int = 100):
         "eval": partial(jobs.evaluate, **data),
         "diagnose": partial(jobs.diagnose, **data),
         "distill": partial(jobs.distill, **data),
-        "train": partial(training.rows, charts // 4),
+        "train": partial(training.rows, charts // 2),
         "serve": partial(serving.rows, charts // 2),
     }
     limits = machine.limits()

@@ -1,5 +1,6 @@
 """What the benchmarks have in common: one process a contestant, the table, and made-up charts."""
 
+import gc
 import json
 import os
 import random
@@ -49,21 +50,35 @@ def print_rows(rows):
     print_table(["job", "tvc", "peer", "", "tvc's lead", "floor", "over it", "equal", "peak MiB, tvc / peer"], done)
 
 
-def run_process(*command):
-    """(standard output, seconds, peak resident MiB) of a fresh process."""
-    start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, *map(str, command)], stdout=subprocess.PIPE, text=True)
-    output = process.stdout.read()
-    _, status, usage = os.wait4(process.pid, 0)
-    if status:
-        raise SystemExit(f"Failed: {command}")
-    return output, time.perf_counter() - start, usage.ru_maxrss // 1024
-
-
 def run_contestant(script, name, **settings):
-    """The `result` of the script's function `name` in a fresh process, with that process's time and memory."""
-    output, seconds, _ = run_process(script, "--contestant", name, json.dumps(settings))
-    return json.loads(output.splitlines()[-1]) | {"process_s": seconds}
+    """The `result` of the script's function `name` in a fresh process, with that process's output, time and memory."""
+    start, command = time.perf_counter(), [sys.executable, script, "--contestant", name, json.dumps(settings)]
+    *output, last = subprocess.check_output(command, text=True).splitlines()
+    return json.loads(last) | {"process_s": time.perf_counter() - start, "output": "\n".join(output)}
+
+
+def run_tvc(*words):
+    return run_contestant(__file__, "command_line", words=list(map(str, words)))
+
+
+def work_of(engine):
+    return {"images": engine.features.encoded, "tokens": engine.work.tokens, "sampled": engine.work.sampled}
+
+
+def command_line(words):
+    """The `tvc` command, and what its engine had to compute, if `words` name a device."""
+    from tvc.cli.main import run
+
+    gc.set_threshold(200_000)  # as the command does
+    engines = []
+    if "--device" in words:
+        from tvc import model
+
+        start_engine = model.start_engine
+        model.start_engine = lambda *arguments: engines.append(start_engine(*arguments)) or engines[0]
+    if run(words):
+        raise SystemExit(1)
+    return work_of(engines[0]) if engines else None
 
 
 def serve_contestants(functions):
@@ -108,3 +123,7 @@ def write_charts(folder, count, size=(800, 560), first_seed=0):
             image.resize(size).save(folder / f"{seed}.png", compress_level=1)
             print(json.dumps({"question": question, "image": f"{seed}.png", "answer": answer}), file=file)
     return folder / "problems.jsonl"
+
+
+if __name__ == "__main__":
+    serve_contestants(globals())

@@ -8,27 +8,42 @@ import json
 import tempfile
 from pathlib import Path
 
-from shared import SMOLVLM, Row, run_contestant, run_process, serve_contestants
+from machine import job_floor
+from shared import SMOLVLM, Row, run_contestant, run_tvc, serve_contestants
 
 BRIDGE = "\nLet me see the image again:"
+_EPOCHS = 3
 
 
-def rows(count=4):
+def rows(count):
     """Three epochs in batches of four drawn problems, on one tile an image."""
     for title, policy, questions in (("with looks, 4 problems an image", "auto", 4), ("plain, 1 an image", "none", 1)):
         with tempfile.TemporaryDirectory() as name:
             folder = Path(name)
             drawing = ["--count", count, "--questions-per-image", questions]
-            run_process("-m", "tvc", "synth", *drawing, "--out", folder / "drawn")
-            run_process("-m", "tvc", "curate", folder / "drawn", "--out", folder / "data")
-            flags = ["--recipe", "laptop", "--epochs", 3, "--policy", policy, "--json"]
-            output, seconds, mebibytes = run_process(
-                "-m", "tvc", "train", folder / "data", "--out", folder / "ours", *flags
-            )
+            run_tvc("synth", *drawing, "--out", folder / "drawn")
+            run_tvc("curate", folder / "drawn", "--out", folder / "data")
+            flags = ["--recipe", "laptop", "--epochs", _EPOCHS, "--policy", policy, "--json"]
+            ours = run_tvc("train", folder / "data", "--out", folder / "ours", *flags)
             theirs = run_contestant(__file__, "contestant", folder=name, looks=policy != "none")
-        losses = f"first loss {json.loads(output)['first_loss']:.3f} / {theirs['result']:.3f}"
-        memory = f"{mebibytes} / {theirs['peak_mib']}"
-        yield Row(f"train, {count} problems, {title}", seconds, "Trainer", theirs["process_s"], None, losses, memory)
+            floor = _floor(folder, policy != "none")
+        losses = f"first loss {json.loads(ours['output'])['first_loss']:.3f} / {theirs['result']:.3f}"
+        memory = f"{ours['peak_mib']} / {theirs['peak_mib']}"
+        job = f"train, {count} problems, {title}"
+        yield Row(job, ours["process_s"], "Trainer", theirs["process_s"], floor, losses, memory)
+
+
+def _floor(folder, looks):
+    """Each image once, and three products for each weight and token. Only the reply reaches the output matrix."""
+    from tokenizers import Tokenizer
+
+    traces, log = (
+        [json.loads(line) for line in (folder / name).open()] for name in ("data/traces.jsonl", "ours/log.jsonl")
+    )
+    replies = [row["response"] + row["caption"] * looks for row in traces]
+    supervised = _EPOCHS * sum(map(len, Tokenizer.from_pretrained(SMOLVLM).encode_batch(replies)))
+    images = len({row["images"][0] for row in traces})
+    return job_floor(images, 3 * sum(step.get("tokens", 0) for step in log), 3 * supervised)
 
 
 def contestant(folder, looks):
@@ -64,7 +79,7 @@ def contestant(folder, looks):
 
     arguments = hf.TrainingArguments(
         Path(folder) / "peer",
-        num_train_epochs=3,
+        num_train_epochs=_EPOCHS,
         per_device_train_batch_size=1,  # four a pass are no faster on a CPU
         gradient_accumulation_steps=4,
         learning_rate=1e-4,

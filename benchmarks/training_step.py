@@ -8,7 +8,8 @@ import argparse
 import tempfile
 
 import torch
-from decode import now, save_random_7b
+from decode import now
+from random_7b import save_random_7b
 from shared import SMOLVLM
 
 from tvc.engine.decoder import attention_shape

@@ -1,25 +1,41 @@
-"""Compile every Triton kernel for Qwen2-VL-7B's shape, which needs no GPU. Prints: architecture, shared bytes."""
+"""Compile every Triton kernel as it is launched for Qwen2-VL-7B, which needs no GPU. Prints: architecture, bytes."""
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
+from triton.runtime.jit import mangle_type
 
-from tvc.engine.cuda import triton_kernels as kernels
-
-SIZES = {"HEADS": 28, "KV_HEADS": 4, "HEAD_DIM": 128, "DIM_BLOCK": 128, "GROUP_BLOCK": 16, "PAGE": 16, "SPLITS": 8}
-TYPES = {"slots": "*i64", "page_table": "*i32", "lengths": "*i32", "table_stride": "i32", "scale": "fp32"}
-TYPES |= dict.fromkeys(["cos", "sin", "partials", "log_sums"], "*fp32")
+from tvc.engine.batch import Batch
+from tvc.engine.cuda import cache, kernels
+from tvc.engine.kernels import AttentionShape
 
 
-def shared_bytes(kernel, architecture, key_block):
-    sizes = SIZES | {"WIDTH": 18944, "BLOCK": 1024, "KEY_BLOCK": key_block}
-    signature = {name: "constexpr" if name in sizes else TYPES.get(name, "*bf16") for name in kernel.arg_names}
-    aligned = {(index,): [["tt.divisibility", 16]] for index, kind in enumerate(signature.values()) if kind[0] == "*"}
-    source = ASTSource(kernel, signature, {name: sizes[name] for name in signature if name in sizes}, aligned)
-    return triton.compile(source, target=GPUTarget("cuda", architecture, 32)).metadata.shared
+def most_shared_bytes(architecture):
+    needs = []
+
+    def compile_only(kernel, _grid, *given, **settings):
+        options = {name: settings.pop(name) for name in ("num_warps", "num_stages") if name in settings}
+        values = dict(zip(kernel.arg_names, given, strict=False)) | settings | {"EARLY": architecture >= 90}
+        signature = {name: "constexpr" if name.isupper() else mangle_type(values[name]) for name in kernel.arg_names}
+        fixed = {name: value for name, value in values.items() if name.isupper()}
+        wide = [at for at, name in enumerate(signature) if torch.is_tensor(values[name]) or name == "head_stride"]
+        source = ASTSource(kernel, signature, fixed, {(at,): [["tt.divisibility", 16]] for at in wide})
+        needs.append(triton.compile(source, GPUTarget("cuda", architecture, 32), options).metadata.shared)
+
+    cache.launch = kernels.launch = compile_only
+    cache.generation = lambda _: architecture // 10
+    device, rows = torch.device("cpu"), torch.zeros(3, 4608, dtype=torch.bfloat16)
+    norm = torch.nn.RMSNorm(4608, dtype=rows.dtype)
+    norm.variance_epsilon = 1e-6
+    kernels.FusedProjection([torch.nn.Linear(4608, 32, dtype=rows.dtype)], norm, True, device)(rows)
+    ids, table, turns = torch.arange(3), torch.zeros(2, 1).int(), torch.zeros(3, 64)
+    batch = Batch(ids, None, ids, table, table[:, 0], [(0, 1), (0, 2)])
+    cache.CudaCache(AttentionShape(1, 28, 4, 128), 1, rows.dtype, device).attention(batch, turns, turns)(0, rows)
+    assert len(needs) == 6
+    return max(needs)
 
 
 if __name__ == "__main__":
-    every_kernel = [kernels.silu_gate, kernels.rotate_and_store, kernels.attend_split, kernels.merge_splits]
-    for architecture, key_block in ((90, 128), (86, 64)):
-        print(architecture, max(shared_bytes(kernel, architecture, key_block) for kernel in every_kernel))
+    for architecture in (90, 86):
+        print(architecture, most_shared_bytes(architecture))

@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+if not os.environ.get("TVC_TEST_GPU"):  # most tests hold for a CPU's arithmetic alone
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # read when Triton is first imported
 
@@ -119,7 +121,9 @@ def script(monkeypatch):
             remaining = scripts[min(order, len(scripts) - 1)][start + len(generation.continuation.ids) :]
             return remaining[0] if remaining else min(model.family.stop_ids)
 
-        monkeypatch.setattr(local, "sample", lambda _, generations, __: [next_token(each) for each in generations])
+        monkeypatch.setattr(
+            local, "sample", lambda _, generations, __: torch.tensor(list(map(next_token, generations)))
+        )
 
     return install
 

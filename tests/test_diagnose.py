@@ -123,7 +123,7 @@ def forgetful(qwen, monkeypatch):
         ]
         return reply[written]
 
-    monkeypatch.setattr(local, "sample", lambda _, generations, __: [speak(each) for each in generations])
+    monkeypatch.setattr(local, "sample", lambda _, generations, __: torch.tensor(list(map(speak, generations))))
     return qwen
 
 

@@ -86,7 +86,7 @@ def test_sampling_follows_the_distribution_of_transformers(top_k, top_p, spread)
         )
         for seed in range(count)
     ]
-    drawn = Counter(sample(logits.repeat(count, 1), generations, torch.tensor([], dtype=torch.int64)))
+    drawn = Counter(sample(logits.repeat(count, 1), generations, torch.tensor([], dtype=torch.int64)).tolist())
     observed = torch.tensor([drawn[token] / count for token in range(400)])
     assert not observed[expected == 0].any()
     assert ((observed - expected).abs() <= 5 * (expected / count).sqrt() + 1 / count).all()

@@ -8,6 +8,7 @@ import sys
 import time
 
 import pytest
+import torch
 from oracle import noise_image
 from test_datasets import jsonl
 
@@ -55,7 +56,7 @@ def swayed(qwen, monkeypatch):
         remaining = texts[looked][already + len(generation.continuation.ids) :]
         return remaining[0] if remaining else min(qwen.family.stop_ids)
 
-    monkeypatch.setattr(local, "sample", lambda _, generations, __: [speak(each) for each in generations])
+    monkeypatch.setattr(local, "sample", lambda _, generations, __: torch.tensor(list(map(speak, generations))))
     return qwen
 
 
@@ -305,3 +306,34 @@ def test_an_image_that_the_encoder_cannot_take_fails_only_its_problems(swayed, p
     assert (summary["policies"][0]["n"], len(summary["failed"])) == (8, 4)
     assert "could not be encoded (MemoryError)" in summary["failed"][0]["error"]
     assert run(["grade", str(tmp_path / "out")]) == 1
+
+
+def test_compare_grades_again_under_another_metric(qwen, tmp_path, script):
+    script(qwen, "1990")
+    evaluate(qwen, write_problems(tmp_path, ["1998"]), tmp_path / "run", policies=["none", "paper"])
+    scores = [
+        compare([tmp_path / "run"], data=DataOptions(metric=name))["policies"][0]["score"] for name in (None, "anls")
+    ]
+    assert scores == [0, 75]
+
+
+def test_rows_and_turns_of_the_wrong_kind_are_named(qwen, tmp_path):
+    with pytest.raises(InputError, match="Row 0 is a tuple"):
+        evaluate(qwen, [(None, "Why?")], tmp_path / "run")
+    for turn in ({"role": "user", "content": "Hello."}, tvc.Turn("human", "Hello.")):
+        with pytest.raises(InputError, match=r"give a tvc\.Turn"):
+            tvc.Problem("Why?", history=[turn])
+
+
+def test_a_run_that_enlarged_its_images_resumes_only_so(folders, problems, tmp_path):
+    def start(enlarge):
+        model = tvc.load(folders["idefics3"], enlarge=enlarge)
+        return evaluate(model, problems, tmp_path / "run", policies=["none"], max_new_tokens=2)
+
+    first, settings = start("on"), tmp_path / "run/settings.json"
+    stored = json.loads(settings.read_text())
+    del stored["fixed"]["enlarge"]  # as earlier releases wrote it
+    settings.write_text(json.dumps(stored))
+    with pytest.raises(InputError, match="enlarge"):
+        start("auto")
+    assert start("on") == first

@@ -22,6 +22,7 @@ from tvc.images import load_picture
 from tvc.models.flat import flatten
 from tvc.models.layout import Layout
 from tvc.problem import Turn
+from tvc.prompts import word
 from tvc.train import loss as chunked
 from tvc.train.batches import batches, deal
 from tvc.train.corpus import Entry
@@ -75,7 +76,7 @@ def test_training_log_probabilities_equal_the_engines(model, oracle, monkeypatch
     def dictate(logits, generations, _):
         tokens = [next(remaining) for _ in generations]
         expected.extend(-row.float().log_softmax(-1)[token] for row, token in zip(logits, tokens, strict=True))
-        return tokens
+        return torch.tensor(tokens)
 
     monkeypatch.setattr(local, "sample", dictate)
     monkeypatch.setattr(model.engine._speculator, "_most_rows", 0)  # a draft would use up dictation past a look
@@ -339,3 +340,9 @@ def test_each_epoch_takes_every_example_in_a_new_order():
     first, second = ([sample for _ in range(3) for sample in next(upcoming)] for _ in range(2))
     assert sorted(first) == sorted(second) == list(range(10))
     assert first != second
+
+
+def test_a_question_that_already_holds_the_prompt_is_not_given_it_twice(qwen):
+    worded, options = example(question=word(QUESTION, "reason").message), tvc.Options(prompt="reason")
+    first, second = (passages(qwen.family, each, (), options, Plan().layout) for each in (worded, example()))
+    assert first == second

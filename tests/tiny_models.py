@@ -80,7 +80,7 @@ def save_idefics3(folder, dtype=torch.float32):
     return _save(hf.Idefics3ForConditionalGeneration(config), folder, tokenizer.eos_token_id, dtype)
 
 
-def _save_qwen(folder, kind, text, vision, dtype=torch.float32, tied=False, template=QWEN_TEMPLATE, **sizes):
+def save_qwen(folder, kind, text, vision, dtype=torch.float32, tied=False, template=QWEN_TEMPLATE, **sizes):
     torch.manual_seed(0)
     markers = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
     tokenizer = _tokenizer(["<|im_start|>", "<|im_end|>", *(f"<|{name}|>" for name in markers.values())], "<|im_end|>")
@@ -98,11 +98,13 @@ def _save_qwen(folder, kind, text, vision, dtype=torch.float32, tied=False, temp
         tie_word_embeddings=tied,
         **{f"{role}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>") for role, name in markers.items()},
     )
-    return _save(getattr(hf, f"{kind}ForConditionalGeneration")(config), folder, tokenizer.eos_token_id, dtype)
+    model = getattr(hf, f"{kind}ForConditionalGeneration")(config)
+    model.lm_head.weight.data[len(tokenizer) - 2 :] *= 1e-3  # in a larger vocabulary, these would be no text
+    return _save(model, folder, tokenizer.eos_token_id, dtype)
 
 
 def _qwen(kind, text, vision):
-    return lambda folder, *given, **changes: _save_qwen(folder, kind, text, vision, *given, **changes)
+    return lambda folder, *given, **changes: save_qwen(folder, kind, text, vision, *given, **changes)
 
 
 _TOWER = {"hidden_size": 32, "intermediate_size": 40}

@@ -29,8 +29,20 @@ class Batch:
     sequences: list[Generation] = field(default_factory=list)
 
     def to(self, device: torch.device) -> "Batch":
-        moved: dict[str, Any] = {name: value.to(device) for name, value in vars(self).items() if torch.is_tensor(value)}
+        moved: dict[str, Any] = {
+            name: upload(value, device) for name, value in vars(self).items() if torch.is_tensor(value)
+        }
         return replace(self, **moved)
+
+
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A plain `to` would make the host wait until the GPU has done all its work."""
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" and tensor.is_cpu else tensor
+
+
+def take_rows(tensor: torch.Tensor, rows: list[int]) -> torch.Tensor:
+    """`rows` ascend. All of them are the tensor itself."""
+    return tensor if len(rows) == len(tensor) else tensor[upload(torch.tensor(rows), tensor.device)]
 
 
 def slots_of(page_table: torch.Tensor, token_indices: torch.Tensor) -> torch.Tensor:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tvc.engine.batch import Batch
-from tvc.engine.kernels import Activations, AttentionShape, Kernels, PagedCache, Projection
+from tvc.engine.kernels import Activations, AttentionShape, Kernels, PagedCache, Projection, Transform
 from tvc.models.language import attending_layers
 
 # Called with a layer's index among those that attend, rows that begin with its rotated queries, and its window.
@@ -14,7 +14,7 @@ Watch = Callable[[int, Activations, int | None], None]
 
 
 class Layer(NamedTuple):
-    qkv: Projection
+    qkv: Transform
     out: Projection
     gate_up: Projection
     down: Projection
@@ -50,7 +50,7 @@ class Decoder:
             down=projection([mlp.down_proj]),
         )
 
-    def _with_head_norm(self, qkv: Projection, attention: Any) -> Projection:
+    def _with_head_norm(self, qkv: Projection, attention: Any) -> Transform:
         if not hasattr(attention, "q_norm"):
             return qkv
         pairs = ((attention.q_norm, attention.q_proj), (attention.k_norm, attention.k_proj))
@@ -82,8 +82,8 @@ class Decoder:
             if layer is self._layers[-1] and batch.output_rows is not None:
                 # The other tokens were only needed for their keys and values.
                 hidden, attended = hidden[native(batch.output_rows)], attended[native(batch.output_rows)]
-            hidden += layer.out(attended)
-            hidden += layer.down(layer.gate_up(hidden))
+            layer.out.add_to(hidden, attended)
+            layer.down.add_to(hidden, layer.gate_up(hidden))
         return torch.as_tensor(hidden)
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:

@@ -6,10 +6,12 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from weakref import WeakKeyDictionary
 
 import torch
+from torch.nn.attention import sdpa_kernel
 
 from tvc.context import View
 from tvc.images import Picture
 from tvc.models.family import Family, Grid, Vision
+from tvc.models.packed import ATTENTION_BACKENDS
 
 _RECENT_CELLS = 32_768
 _LOADED_AHEAD = 2
@@ -48,7 +50,8 @@ class FeatureCache:
             loading = self._loading.pop(key, None)
             pixels = loading.result() if loading else self._load(picture, grid)
             self._load_ahead(upcoming, key)
-            encoded = self._family.encode(self._vision.encoder, pixels, grid)
+            with sdpa_kernel(ATTENTION_BACKENDS):
+                encoded = self._family.encode(self._vision.encoder, pixels, grid)
             self._recent[key] = self._family.connect(self._vision.connector, encoded)
             self._recent_cells += grid.cells
             self.encoded += 1

@@ -11,7 +11,7 @@ from tvc.engine.batch import Batch
 
 # [T, features] in the device's own array type. On a CPU that is NumPy's, whose calls cost less than torch's.
 Activations = Any
-Projection = Callable[[Activations], Activations]
+Transform = Callable[[Activations], Activations]
 # (layer, fused QKV) -> attention output. It rotates queries and keys in place, and caches keys and values.
 Attention = Callable[[int, Activations], Activations]
 
@@ -22,6 +22,13 @@ class AttentionShape:
     heads: int
     kv_heads: int
     head_dim: int
+
+
+class Projection(Protocol):
+    def __call__(self, x: Activations) -> Activations: ...
+
+    def add_to(self, hidden: Activations, x: Activations) -> None:
+        """hidden += self(x), for one with no norm and no gate."""
 
 
 class KeyCache(Protocol):
@@ -55,7 +62,7 @@ class Kernels(Protocol):
         The outputs stand side by side or, if `gated`, give silu(first) * second.
         """
 
-    def head_norm(self, weights: torch.Tensor, epsilon: float) -> Projection:
+    def head_norm(self, weights: torch.Tensor, epsilon: float) -> Transform:
         """RMS norm, in place, of the first heads of a fused QKV. `weights` are [those heads, head_dim]."""
 
     def adopt(self, modules: torch.nn.Module) -> None:

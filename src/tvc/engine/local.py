@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from tvc.context import View
-from tvc.engine.batch import Batch, build_batch, count_outputs
+from tvc.engine.batch import Batch, build_batch, count_outputs, take_rows
+from tvc.engine.cuda.ahead import PassAhead
 from tvc.engine.cuda.graphs import GraphedDecode, Output
 from tvc.engine.decoder import Decoder, attention_shape
 from tvc.engine.features import FeatureCache
@@ -78,11 +79,12 @@ class LocalEngine:
         self._shares = ShareMeter(family.text_config, shape, self._cache)
         pool = PagePool(pages, idle_allowance=pages if self._device.type == "cuda" else pages_for(_HOST_IDLE_TOKENS))
         self.scheduler = Scheduler[Generation](pool, self.max_batch, max(kernels.max_step_tokens, self.max_batch))
-        self._graphs = None
+        self._graphs = self._ahead = None
         most_rows = min(kernels.max_draft_rows, self.max_batch if kernels.fixed_shape_decode else sys.maxsize)
         self._speculator = Speculator(self.scheduler, kernels.free_rows, most_rows if tuned and speculate else 0)
         if tuned and kernels.fixed_shape_decode:
             self._graphs = GraphedDecode(self._forward, self._device, self.max_batch, self.context_length, pages)
+            self._ahead = PassAhead(self.scheduler, self._graphs, self.features)
 
         banned = [token for token in family.placeholder_ids if token < family.text_config.vocab_size]
         self._banned = torch.tensor(banned, dtype=torch.int64, device=self._device)
@@ -143,9 +145,15 @@ class LocalEngine:
         return generation
 
     def _step(self) -> None:
-        chunks = self.scheduler.schedule()
-        if not chunks or not self._encode_images(chunks):
-            return
+        if self._ahead and (finished := self._ahead.finish()):
+            self.work.steps += 1
+            self.work.tokens += len(finished[1])
+            self._sample(*finished)
+        elif (chunks := self.scheduler.schedule()) and self._encode_images(chunks):
+            self._sample(*self._pass(chunks))
+
+    def _pass(self, chunks: list[Chunk[Generation]]) -> tuple[torch.Tensor, list[Generation]]:
+        """The logits, and the sequences that are ready for a token."""
         chunks = sorted(self._speculator.extend(chunks), key=lambda chunk: chunk.stop - chunk.start > 1)
         batch = build_batch(chunks, self.features)
         ready = [each.sequence for each in chunks if count_outputs(each) and not each.sequence.request.probe]
@@ -158,19 +166,23 @@ class LocalEngine:
         if any(generation.signals for generation in ready):
             self._shares.record(chunks, batch, queries)
         drafted = sum(len(generation.draft) for generation in ready)
-        self._sample(logits, ready)
         self.work.steps += 1
         self.work.tokens += len(batch.token_ids) - drafted
         self.work.drafted += drafted
+        return logits, ready
 
     def _sample(self, logits: torch.Tensor, ready: list[Generation]) -> None:
         """A token for each sequence, and then another for each whose draft held that very token, and so on."""
         rows = list(accumulate((1 + len(generation.draft) for generation in ready[:-1]), initial=0))
         while ready:
-            own = logits if len(ready) == len(logits) else logits[rows]
+            own = take_rows(logits, rows)
             record_margins(own, ready)
-            agreed = []
-            for generation, row, token in zip(ready, rows, sample(own, ready, self._banned), strict=True):
+            sampled, agreed = sample(own, ready, self._banned), []
+            if self._ahead and own is logits and not self._speculator.has_guesses(ready):
+                tokens = self._ahead.start(ready, sampled)
+            else:
+                tokens = sampled.tolist()
+            for generation, row, token in zip(ready, rows, tokens, strict=True):
                 if self._record(generation, token) and self._speculator.accept(generation):
                     agreed.append((generation, row + 1))
                 else:

@@ -3,8 +3,10 @@
 import hashlib
 from collections import defaultdict
 
+import numpy as np
 import torch
 
+from tvc.engine.batch import upload
 from tvc.engine.generation import Generation
 
 # Sorting a whole vocabulary is slow, and a nucleus nearly always lies within this many tokens.
@@ -12,24 +14,27 @@ _LIKELY_NUCLEUS = 256
 NOT_FINITE = -1
 
 
-def sample(logits: torch.Tensor, generations: list[Generation], banned: torch.Tensor) -> list[int]:
+def sample(logits: torch.Tensor, generations: list[Generation], banned: torch.Tensor) -> torch.Tensor:
     """One token for each row of `logits`, which is overwritten, or `NOT_FINITE`."""
     logits.index_fill_(1, banned, -torch.inf)
-    random_rows = defaultdict(list)
+    random_rows, repeats = defaultdict(list), defaultdict(list)
     for row, generation in enumerate(generations):
         sampling = generation.request.sampling
         if sampling.repetition_penalty != 1:
-            _penalise(logits[row], torch.tensor(generation.ids, device=logits.device), sampling.repetition_penalty)
+            repeats[sampling.repetition_penalty].append(np.array(generation.ids) + row * logits.shape[1])
         if sampling.temperature:
             random_rows[sampling.temperature, sampling.top_k, sampling.top_p].append(row)
+    for penalty, seen in repeats.items():
+        logits = _penalised(logits.float(), upload(torch.from_numpy(np.concatenate(seen)), logits.device), penalty)
     tokens = likeliest(logits)
     broken = ~logits.gather(1, tokens[:, None])[:, 0].isfinite()
     if random_rows:
-        logits[broken] = 0
+        logits.masked_fill_(broken[:, None], 0)
     for settings, rows in random_rows.items():
         draws = torch.tensor([_uniform(generations[row]) for row in rows], dtype=torch.float64)
-        tokens[rows] = _draw(logits[rows], draws.to(logits.device), *settings)
-    return tokens.masked_fill(broken, NOT_FINITE).tolist()
+        own = slice(None) if len(rows) == len(logits) else upload(torch.tensor(rows), logits.device)
+        tokens[own] = _draw(logits[own], upload(draws, logits.device), *settings)
+    return tokens.masked_fill(broken, NOT_FINITE)
 
 
 def likeliest(scores: torch.Tensor) -> torch.Tensor:
@@ -37,9 +42,10 @@ def likeliest(scores: torch.Tensor) -> torch.Tensor:
     return scores.argmax(-1) if scores.is_cuda else torch.from_numpy(scores.float().numpy().argmax(-1))
 
 
-def _penalise(logits: torch.Tensor, seen: torch.Tensor, penalty: float) -> None:
-    scores = logits[seen]
-    logits[seen] = torch.where(scores < 0, scores * penalty, scores / penalty)
+def _penalised(logits: torch.Tensor, seen: torch.Tensor, penalty: float) -> torch.Tensor:
+    """`seen` index the flattened logits."""
+    scores = logits.take(seen)
+    return logits.put_(seen, torch.where(scores < 0, scores * penalty, scores / penalty))
 
 
 def _uniform(generation: Generation) -> float:

@@ -49,11 +49,14 @@ class Scheduler(Generic[S]):
         self.preemptions = 0
         self._max_batch = max_batch
         self._max_step_tokens = max_step_tokens
+        self._full = False  # the first who waits was turned away, and nobody has left since
 
     def add(self, sequence: S) -> None:
+        self._full &= bool(self.waiting)
         self.waiting.append(sequence)
 
     def remove(self, sequence: S) -> None:
+        self._full = False
         if sequence in self.running:
             self.running.remove(sequence)
             self._release(sequence)
@@ -84,7 +87,13 @@ class Scheduler(Generic[S]):
                 self.waiting.appendleft(self.running.pop())
                 self._release(self.waiting[0])
                 self.preemptions += 1
+        self._full = budget > 0
         return chunks
+
+    def reserve_next(self, sequences: list[S]) -> bool:
+        """Whether the next pass would be one new token of each of `sequences` and no more. They get its pages."""
+        undisturbed = len(sequences) == len(self.running) and (self._full or not self.waiting)
+        return undisturbed and all(self._grow(sequence, ahead=1) for sequence in sequences)
 
     def room_ahead(self, sequence: S, tokens: int) -> int:
         """How many of `tokens` guessed ones have a place in the cache. Nobody gives up a page for a guess."""
@@ -93,7 +102,7 @@ class Scheduler(Generic[S]):
         return min(tokens, len(sequence.pages) * PAGE_TOKENS - len(sequence.keys))
 
     def confirm(self, sequence: S) -> None:
-        """The guess that was computed after the cached tokens has become a key."""
+        """The token that was computed after the cached tokens has become a key."""
         self._advance(sequence, 1)
 
     def trim(self, sequence: S) -> None:
@@ -117,8 +126,8 @@ class Scheduler(Generic[S]):
         self.running.append(self.waiting.popleft())
         return True
 
-    def _grow(self, sequence: S) -> bool:
-        missing = pages_for(len(sequence.keys)) - len(sequence.pages)
+    def _grow(self, sequence: S, ahead: int = 0) -> bool:
+        missing = pages_for(len(sequence.keys) + ahead) - len(sequence.pages)
         if missing > self.pool.available:
             return False
         for _ in range(missing):

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from tvc.engine.batch import Batch
+from tvc.engine.batch import Batch, take_rows
 from tvc.engine.generation import Generation
 from tvc.engine.kernels import AttentionShape, KeyCache
 from tvc.engine.observer import attention_on_cells
@@ -21,7 +21,7 @@ _TOKEN_STRIDE = 4
 def record_margins(logits: torch.Tensor, generations: list[Generation]) -> None:
     """The likeliest token's probability minus the next one's, before any penalty or temperature."""
     if rows := [row for row, generation in enumerate(generations) if "margin" in generation.signals]:
-        chances = (logits if len(rows) == len(logits) else logits[rows]).softmax(-1, dtype=torch.float32)
+        chances = take_rows(logits, rows).softmax(-1, dtype=torch.float32)
         best = likeliest(chances)[:, None]
         margins = chances.gather(1, best)[:, 0] - chances.scatter_(1, best, 0).amax(-1)
         for row, margin in zip(rows, margins.tolist(), strict=True):

@@ -15,8 +15,8 @@ class Speculator:
         self._drafter = Drafter()
 
     def extend(self, chunks: list[Chunk[Generation]]) -> list[Chunk[Generation]]:
-        """The chunks with their drafts. A guess costs one row, and if it is right saves a share of a whole pass."""
-        least_chance = len(chunks) / (self._free_rows + _ROWS_A_SEQUENCE * len(chunks))
+        """The chunks with their drafts."""
+        least_chance = self._least_chance(len(chunks))
         spare = self._most_rows - sum(stop - start for _, start, stop in chunks)
         for sequence, _, stop in chunks:
             sequence.draft, written = [], len(sequence.continuation.ids)
@@ -27,6 +27,13 @@ class Speculator:
                 sequence.draft = draft[: self._scheduler.room_ahead(sequence, len(draft))]
                 spare -= len(sequence.draft)
         return [Chunk(sequence, start, stop + len(sequence.draft)) for sequence, start, stop in chunks]
+
+    def has_guesses(self, generations: list[Generation]) -> bool:
+        """Whether their last tokens offer a draft. If so the next probably will, and is worth waiting for."""
+        least_chance = self._least_chance(len(generations))
+        return len(generations) < self._most_rows and any(
+            self._drafter.draft(each.keys, _is_sampled(each), least_chance, 1) for each in generations
+        )
 
     def learn(self, generation: Generation) -> None:
         """From the token that it has just got. A sequence that runs where no draft could fit teaches nothing."""
@@ -41,6 +48,10 @@ class Speculator:
             return False
         self._scheduler.confirm(generation)
         return True
+
+    def _least_chance(self, sequences: int) -> float:
+        """A guess costs one row, and if it is right saves a share of a whole pass."""
+        return sequences / (self._free_rows + _ROWS_A_SEQUENCE * sequences)
 
 
 def _is_sampled(generation: Generation) -> bool:

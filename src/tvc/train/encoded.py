@@ -5,9 +5,11 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load, save
+from torch.nn.attention import sdpa_kernel
 
 from tvc.images import Picture
 from tvc.models.family import Family, Grid
+from tvc.models.packed import ATTENTION_BACKENDS
 
 
 class EncodedImages:
@@ -25,7 +27,7 @@ class EncodedImages:
         if path.exists():
             # Copied: a product's last bit depends on where in memory its factors begin.
             return load(path.read_bytes())["encoded"].to(self._device, copy=True)
-        with torch.no_grad():
+        with torch.no_grad(), sdpa_kernel(ATTENTION_BACKENDS):
             pixels = self._family.preprocess(picture.pixels(), grid)
             encoded = self._family.encode(self._encoder, pixels, grid).contiguous()
         if encoded.nbytes <= self._spare_bytes:

@@ -19,7 +19,7 @@ from tvc.engine.batch import Batch
 from tvc.engine.cpu.attention import BLOCK_ROWS, attend, rotate_and_store
 from tvc.engine.cpu.linear import gelu_in_place, multiply, norm_heads, pack, rms_norm
 from tvc.engine.cpu.simd import LANES
-from tvc.engine.kernels import Attention, AttentionShape, Projection, biases
+from tvc.engine.kernels import Attention, AttentionShape, Transform, biases
 from tvc.engine.pages import PAGE_TOKENS
 
 assert PAGE_TOKENS == LANES, "a page of keys is one vector wide"
@@ -50,6 +50,9 @@ class PackedProjection:
         out = np.empty((len(x), self._padded_width), np.float32)
         multiply(x, self._panels, self._bias, self._gated, out, self._threads)
         return out if self._padded_width == self._width else out[:, : self._width].copy()
+
+    def add_to(self, hidden: np.ndarray, x: np.ndarray) -> None:
+        hidden += self(x)
 
 
 def _discard_weight(layer: torch.nn.Linear) -> None:
@@ -156,7 +159,7 @@ class CpuKernels:
     def projection(self, linears: Sequence[torch.nn.Linear], norm: Any = None, gated: bool = False) -> PackedProjection:
         return PackedProjection(linears, norm, gated, self._threads)
 
-    def head_norm(self, weights: torch.Tensor, epsilon: float) -> Projection:
+    def head_norm(self, weights: torch.Tensor, epsilon: float) -> Transform:
         scales = weights.float().numpy()
         return lambda qkv: norm_heads(qkv, scales, epsilon)
 

@@ -1,10 +1,12 @@
 """Decoding as a function of fixed-shape buffers, recorded once a batch size as a CUDA graph."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 import torch
 
-from tvc.engine.batch import Batch
+from tvc.engine.batch import Batch, upload
 from tvc.engine.pages import PAGE_TOKENS, pages_for
 
 Output = tuple[torch.Tensor, list[torch.Tensor]]  # logits, and some layers' queries
@@ -36,16 +38,21 @@ class GraphedDecode:
     def takes(self, batch: Batch) -> bool:
         return len(batch.token_ids) <= self._sizes[-1] and batch.output_rows is None and not batch.image_cells
 
-    def run(self, batch: Batch) -> Output:
-        """Valid until the next run. Each token of a draft is a row of its own, which sees the cache up to itself."""
+    def run(self, batch: Batch, token_ids: torch.Tensor | None = None) -> Output:
+        """Valid until the next run. Each token of a draft is a row of its own, which sees the cache up to itself.
+
+        `token_ids`, on the device, replace the batch's.
+        """
         count, pages = len(batch.token_ids), batch.page_table.shape[1]
         size = next(size for size in self._sizes if size >= count)
         owners, lengths = torch.tensor(
             [(index, at + 1) for index, span in enumerate(batch.spans) for at in range(*span)]
         ).T
         rows = torch.column_stack([batch.token_ids, batch.positions, batch.slots, lengths])
-        self._inputs[:size].copy_(torch.cat([rows, self._padding.expand(size - count, -1)]))
-        self._page_table[:count, :pages].copy_(batch.page_table[owners])
+        self._inputs[:size].copy_(upload(torch.cat([rows, self._padding.expand(size - count, -1)]), self._device))
+        self._page_table[:count, :pages].copy_(upload(batch.page_table[owners], self._device))
+        if token_ids is not None:
+            self._inputs[:count, 0] = token_ids
         if size not in self._replays:
             self._replays[size] = self._record(size)
         logits, queries = self._replays[size]()
@@ -69,8 +76,7 @@ class GraphedDecode:
         # Kernels compile on first use, which a capture cannot hold. Running a step twice writes the same cache.
         self._step(size)
         graph = torch.cuda.CUDAGraph()
-        stream = torch.cuda.Stream(self._device)
-        with torch.cuda.graph(graph, pool=self._memory, stream=stream, capture_error_mode="thread_local"):
+        with self._capture(graph), torch.inference_mode():
             output = self._step(size)
 
         def replay() -> Output:
@@ -78,3 +84,15 @@ class GraphedDecode:
             return output
 
         return replay
+
+    @contextmanager
+    def _capture(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
+        """Collecting a dead engine's graphs would spoil the capture, and inference mode would spoil a user's own."""
+        stream, collecting = torch.cuda.Stream(self._device), gc.isenabled()
+        gc.disable()
+        try:
+            with torch.inference_mode(False), torch.cuda.graph(graph, self._memory, stream, "thread_local"):
+                yield
+        finally:
+            if collecting:
+                gc.enable()

@@ -1,4 +1,4 @@
-"""The decoder's operations on a GPU: cuBLAS products, flash attention for prefill, Triton for the rest."""
+"""The decoder's operations on a GPU: cuBLAS products, and Triton for the rest."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,17 +6,12 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 import triton
-from torch.nn.attention import sdpa_kernel
-from torch.nn.attention.bias import causal_lower_right
 
-from tvc.engine.batch import Batch, slots_of
-from tvc.engine.cuda.triton_kernels import attend_split, merge_splits, rotate_and_store, silu_gate
-from tvc.engine.kernels import Attention, AttentionShape, Projection, biases
-from tvc.engine.pages import PAGE_TOKENS
-from tvc.models.packed import ATTENTION_BACKENDS
+from tvc.engine.cuda.cache import CudaCache
+from tvc.engine.cuda.launch import launch
+from tvc.engine.cuda.triton_kernels import rms_norm, silu_gate
+from tvc.engine.kernels import AttentionShape, Transform, biases
 
-_PROGRAMS_TO_FILL_A_GPU = 1024
-_MAX_SPLITS = 16
 _GATE_BLOCK = 1024
 
 
@@ -32,80 +27,30 @@ class FusedProjection:
 
     def __call__(self, x: torch.Tensor) -> torch.Tensor:
         if self._norm:
-            x = F.rms_norm(x, x.shape[-1:], *self._norm)
+            (weight, epsilon), raw, x = self._norm, x.contiguous(), x.new_empty(x.shape)
+            launch(
+                rms_norm,
+                (len(x),),
+                raw,
+                weight,
+                x,
+                epsilon,
+                len(weight),
+                triton.next_power_of_2(len(weight)),
+                num_warps=8,
+            )
         fused = F.linear(x, self._weight, self._bias)
         if not self._gated:
             return fused
         tokens, width = len(x), fused.shape[1] // 2
         out = fused.new_empty(tokens, width)
-        silu_gate[tokens, triton.cdiv(width, _GATE_BLOCK)](fused, out, width, _GATE_BLOCK)
+        launch(silu_gate, (tokens, triton.cdiv(width, _GATE_BLOCK)), fused, out, width, _GATE_BLOCK)
         return out
 
-
-class CudaCache:
-    def __init__(self, shape: AttentionShape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
-        self._shape = shape
-        size = (shape.layers, pages * PAGE_TOKENS, shape.kv_heads, shape.head_dim)
-        self._keys, self._values = (torch.empty(size, dtype=dtype, device=device).unbind() for _ in range(2))
-        self._dim_block = max(16, triton.next_power_of_2(shape.head_dim))
-        # Tiles of 128 half-precision keys need Hopper's shared memory.
-        hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-        self._key_block = (256 if hopper else 128) // dtype.itemsize
-
-    def attention(self, batch: Batch, cos: torch.Tensor, sin: torch.Tensor) -> Attention:
-        shape, tokens = self._shape, len(batch.token_ids)
-        cos, sin = cos.contiguous(), sin.contiguous()
-        singles = sum(stop - start == 1 for start, stop in batch.spans)
-        prefills, row = [], singles
-        for sequence, (start, stop) in enumerate(batch.spans[singles:], singles):
-            prefills.append((slice(row, row + stop - start), self._slots(batch.page_table[sequence], stop)))
-            row += stop - start
-
-        def attend_layer(layer: int, fused: torch.Tensor) -> torch.Tensor:
-            qkv, keys, values = fused.view(tokens, -1, shape.head_dim), self._keys[layer], self._values[layer]
-            rotate_and_store[tokens, shape.heads + shape.kv_heads](
-                qkv, cos, sin, batch.slots, keys, values,
-                shape.heads, shape.kv_heads, shape.head_dim, self._dim_block, num_warps=1,
-            )  # fmt: skip
-            out = qkv.new_empty(tokens, shape.heads, shape.head_dim)
-            if singles:
-                self._decode(qkv, keys, values, batch, out[:singles])
-            for rows, slots in prefills:
-                out[rows] = self._prefill(qkv[rows, : shape.heads], keys[slots], values[slots])
-            return out.view(tokens, -1)
-
-        return attend_layer
-
-    def keys(self, layer: int, pages: torch.Tensor, length: int) -> torch.Tensor:
-        return self._keys[layer][self._slots(pages, length)].permute(1, 2, 0)
-
-    @staticmethod
-    def _slots(pages: torch.Tensor, length: int) -> torch.Tensor:
-        return slots_of(pages, torch.arange(length, device=pages.device))
-
-    def _decode(
-        self, qkv: torch.Tensor, keys: torch.Tensor, values: torch.Tensor, batch: Batch, out: torch.Tensor
-    ) -> None:
-        shape, sequences = self._shape, len(out)
-        wanted_splits = triton.cdiv(_PROGRAMS_TO_FILL_A_GPU, sequences * shape.kv_heads)
-        splits = min(_MAX_SPLITS, triton.next_power_of_2(wanted_splits))
-        partials = out.new_empty(sequences, shape.heads, splits, shape.head_dim, dtype=torch.float32)
-        log_sums = out.new_empty(sequences, shape.heads, splits, dtype=torch.float32)
-        group_block = max(16, triton.next_power_of_2(shape.heads // shape.kv_heads))
-        attend_split[sequences, shape.kv_heads, splits](
-            qkv, keys, values, batch.page_table, batch.page_table.stride(0), batch.lengths, partials, log_sums,
-            shape.head_dim**-0.5, shape.heads, shape.kv_heads, shape.head_dim, self._dim_block, group_block,
-            self._key_block, PAGE_TOKENS, splits,
-        )  # fmt: skip
-        merge_splits[(sequences * shape.heads,)](partials, log_sums, out, shape.head_dim, self._dim_block, splits)
-
-    def _prefill(self, queries: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> torch.Tensor:
-        group = self._shape.heads // self._shape.kv_heads
-        inputs = (queries, keys.repeat_interleave(group, 1), values.repeat_interleave(group, 1))
-        query, key, value = (tensor.transpose(0, 1)[None] for tensor in inputs)
-        with sdpa_kernel(ATTENTION_BACKENDS):
-            out = F.scaled_dot_product_attention(query, key, value, causal_lower_right(len(queries), len(keys)))
-        return out[0].transpose(0, 1)
+    def add_to(self, hidden: torch.Tensor, x: torch.Tensor) -> None:
+        hidden.addmm_(x, self._weight.T)
+        if self._bias is not None:
+            hidden += self._bias
 
 
 class CudaKernels:
@@ -129,7 +74,7 @@ class CudaKernels:
     def projection(self, linears: Sequence[torch.nn.Linear], norm: Any = None, gated: bool = False) -> FusedProjection:
         return FusedProjection(linears, norm, gated, self.device)
 
-    def head_norm(self, weights: torch.Tensor, epsilon: float) -> Projection:
+    def head_norm(self, weights: torch.Tensor, epsilon: float) -> Transform:
         scales = weights.to(self.device)
 
         def normalise(qkv: torch.Tensor) -> torch.Tensor:

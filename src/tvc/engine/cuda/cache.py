@@ -1,0 +1,75 @@
+"""The paged KV cache on a GPU, and attention over it."""
+
+import torch
+import triton
+
+from tvc.engine.batch import Batch, slots_of, upload
+from tvc.engine.cuda.launch import generation, launch
+from tvc.engine.cuda.triton_kernels import attend_split, attend_tile, merge_splits, rotate_and_store
+from tvc.engine.kernels import Attention, AttentionShape
+from tvc.engine.pages import PAGE_TOKENS
+
+_PROGRAMS_TO_FILL_A_GPU = 1024
+_MAX_SPLITS = 16
+
+
+class CudaCache:
+    def __init__(self, shape: AttentionShape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
+        self._shape = shape
+        size = (shape.layers, shape.kv_heads, pages * PAGE_TOKENS, shape.head_dim)
+        self._keys, self._values = (torch.empty(size, dtype=dtype, device=device).unbind() for _ in range(2))
+        self._dim_block = max(16, triton.next_power_of_2(shape.head_dim))
+        self._sizes = (shape.heads, shape.kv_heads, shape.head_dim, self._dim_block)
+        self._group = shape.heads // shape.kv_heads
+        roomy = generation(device) == 9 and dtype.itemsize == 2
+        self._tile_rows = max(128 if roomy else 128 // dtype.itemsize, triton.next_power_of_2(self._group))
+        self._prefill_tuning = {"KEY_BLOCK": 128 // dtype.itemsize, "num_warps": 8 if roomy else 4, "num_stages": 3}
+        self._decode_tuning = {"KEY_BLOCK": 128 // dtype.itemsize, "num_warps": 4, "num_stages": 3}
+
+    def attention(self, batch: Batch, cos: torch.Tensor, sin: torch.Tensor) -> Attention:
+        shape, tokens = self._shape, len(batch.token_ids)
+        rotation = (cos.contiguous(), sin.contiguous(), batch.slots)
+        singles = sum(stop - start == 1 for start, stop in batch.spans)
+        tiles = upload(self._tiles(batch, singles), cos.device) if singles < tokens else None
+
+        def attend_layer(layer: int, qkv: torch.Tensor) -> torch.Tensor:
+            stored = (self._keys[layer], self._values[layer], self._keys[layer].stride(0))
+            turned = triton.next_power_of_2(self._group + 1)
+            launch(
+                rotate_and_store, (tokens, shape.kv_heads), qkv, *rotation, *stored, *self._sizes, turned, num_warps=2
+            )
+            out = qkv.new_empty(tokens, shape.heads * shape.head_dim)
+            inputs = (qkv, *stored, batch.page_table, batch.page_table.stride(0))
+            if singles:
+                self._decode(inputs, batch.lengths, singles, out)
+            if tiles is not None:
+                grid, sizes = (len(tiles) * shape.kv_heads,), (*self._sizes, self._tile_rows)
+                launch(attend_tile, grid, *inputs, tiles, out, *sizes, PAGE=PAGE_TOKENS, **self._prefill_tuning)
+            return out
+
+        return attend_layer
+
+    def keys(self, layer: int, pages: torch.Tensor, length: int) -> torch.Tensor:
+        return self._keys[layer][:, slots_of(pages, torch.arange(length, device=pages.device))].transpose(1, 2)
+
+    def _tiles(self, batch: Batch, singles: int) -> torch.Tensor:
+        """Those with the most keys come first, so that no long one runs on alone at the end."""
+        tiles, row, size = [], singles, self._tile_rows // self._group
+        for sequence, (start, stop) in enumerate(batch.spans[singles:], singles):
+            tiles += [(sequence, row + at - start, at, min(size, stop - at)) for at in range(start, stop, size)]
+            row += stop - start
+        return torch.tensor(sorted(tiles, key=lambda tile: -tile[2]), dtype=torch.int32)
+
+    def _splits(self, sequences: int) -> int:
+        return min(_MAX_SPLITS, triton.cdiv(_PROGRAMS_TO_FILL_A_GPU, sequences * self._shape.kv_heads))
+
+    def _decode(self, inputs: tuple, lengths: torch.Tensor, sequences: int, out: torch.Tensor) -> None:
+        shape, splits = self._shape, self._splits(sequences)
+        partials = out.new_empty(sequences, shape.heads, splits, shape.head_dim, dtype=torch.float32)
+        log_sums = out.new_empty(sequences, shape.heads, splits, dtype=torch.float32)
+        grid, sizes = (splits, shape.kv_heads, sequences), (*self._sizes, max(16, triton.next_power_of_2(self._group)))
+        launch(
+            attend_split, grid, *inputs, lengths, partials, log_sums, *sizes, PAGE=PAGE_TOKENS, **self._decode_tuning
+        )
+        merged = (shape.head_dim, self._dim_block, triton.next_power_of_2(splits))
+        launch(merge_splits, (sequences * shape.heads,), partials, log_sums, out, splits, *merged, num_warps=1)

@@ -1,0 +1,17 @@
+"""Launching a Triton kernel."""
+
+from functools import cache
+from typing import Any
+
+import torch
+
+
+@cache
+def generation(device: torch.device) -> int:
+    """9 is Hopper. Triton's interpreter, on a CPU, is 0."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" else 0
+
+
+def launch(kernel: Any, grid: tuple[int, ...], *inputs: Any, **settings: Any) -> None:
+    early = generation(inputs[0].device) >= 9
+    kernel[grid](*inputs, EARLY=early, launch_pdl=early, **settings)
