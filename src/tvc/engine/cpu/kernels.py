@@ -3,9 +3,9 @@
 import ctypes
 import mmap
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import numba
@@ -25,13 +25,31 @@ from tvc.engine.pages import PAGE_TOKENS
 assert PAGE_TOKENS == LANES, "a page of keys is one vector wide"
 
 
+_SLAB_BYTES = 64 * 2**20
+
+
+class Slabs:
+    """NumPy asks for huge pages, but only for a large array. Small matrices that share one are read faster."""
+
+    def __init__(self) -> None:
+        self._free = np.empty(0, np.uint8)
+
+    def hold(self, array: np.ndarray) -> np.ndarray:
+        if array.nbytes > len(self._free):
+            slab = np.empty(max(array.nbytes + mmap.PAGESIZE, _SLAB_BYTES), np.uint8)
+            self._free = slab[-slab.ctypes.data % mmap.PAGESIZE :]
+        held, self._free = self._free[: array.nbytes].view(array.dtype), self._free[array.nbytes :]
+        held[:] = array.ravel()
+        return held.reshape(array.shape)
+
+
 class PackedProjection:
-    def __init__(self, linears: Sequence[torch.nn.Linear], norm: Any, gated: bool, threads: int) -> None:
+    def __init__(self, linears: Sequence[torch.nn.Linear], norm: Any, gated: bool, threads: int, slabs: Slabs) -> None:
         self._gated, self._threads = gated, threads
         self._norm = (norm.weight.float().numpy(), norm.variance_epsilon) if norm else None
         self._width = linears[0].out_features if gated else sum(layer.out_features for layer in linears)
         self._padded_width = -(-self._width // LANES) * LANES
-        self._panels = pack(self._fuse([layer.weight for layer in linears]))
+        self._panels = slabs.hold(pack(self._fuse([layer.weight for layer in linears])))
         self._bias = self._fuse([bias[:, None] for bias in biases(linears)]).flatten().float().numpy()
         for layer in linears:
             _discard_weight(layer)
@@ -68,9 +86,9 @@ def _discard_weight(layer: torch.nn.Linear) -> None:
 class PackedLinear(torch.nn.Module):
     """Stands in for a stock `Linear`, at half the memory of float32 weights. A text-only job never packs it."""
 
-    def __init__(self, linear: torch.nn.Linear, threads: int) -> None:
+    def __init__(self, pack_later: Callable[[], PackedProjection]) -> None:
         super().__init__()
-        self._projection = cache(lambda: PackedProjection([linear], None, False, threads))
+        self._projection = cache(pack_later)
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = x.reshape(-1, x.shape[-1]).contiguous().numpy()
@@ -139,6 +157,7 @@ class CpuKernels:
     fixed_shape_decode = False
 
     def __init__(self) -> None:
+        self._slabs = Slabs()
         wanted = torch.get_num_threads()
         self._threads = min(wanted, numba.get_num_threads())
         torch.set_num_threads(wanted)  # Numba's pool, as it started, gave their shared OpenMP every core
@@ -157,7 +176,7 @@ class CpuKernels:
         return tensor.numpy()
 
     def projection(self, linears: Sequence[torch.nn.Linear], norm: Any = None, gated: bool = False) -> PackedProjection:
-        return PackedProjection(linears, norm, gated, self._threads)
+        return PackedProjection(linears, norm, gated, self._threads, self._slabs)
 
     def head_norm(self, weights: torch.Tensor, epsilon: float) -> Transform:
         scales = weights.float().numpy()
@@ -166,7 +185,7 @@ class CpuKernels:
     def adopt(self, modules: torch.nn.Module) -> None:
         for name, module in list(modules.named_modules()):
             if type(module) is torch.nn.Linear:
-                modules.set_submodule(name, PackedLinear(module, self._threads))
+                modules.set_submodule(name, PackedLinear(partial(self.projection, [module])))
             elif type(module) is GELUTanh:
                 modules.set_submodule(name, InPlaceGelu())
         modules.float()
