@@ -35,6 +35,6 @@ class _Linear(torch.autograd.Function):
         (inputs, weight), (gradient,), wanted = ctx.saved_tensors, received, ctx.needs_input_grad
         return (
             product(gradient, weight.T) if wanted[0] else None,
-            product(gradient.T, inputs.T) if wanted[1] else None,
+            gradient.T @ inputs if wanted[1] else None,  # oneDNN would first copy both, transposed
             gradient.sum(0) if wanted[2] else None,
         )

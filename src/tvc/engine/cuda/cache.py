@@ -21,10 +21,10 @@ class CudaCache:
         self._dim_block = max(16, triton.next_power_of_2(shape.head_dim))
         self._sizes = (shape.heads, shape.kv_heads, shape.head_dim, self._dim_block)
         self._group = shape.heads // shape.kv_heads
-        roomy = generation(device) == 9 and dtype.itemsize == 2
+        roomy = generation(device) == 9 and dtype.itemsize == 2  # the larger tiles need Hopper's shared memory
         self._tile_rows = max(128 if roomy else 128 // dtype.itemsize, triton.next_power_of_2(self._group))
         self._prefill_tuning = {"KEY_BLOCK": 128 // dtype.itemsize, "num_warps": 8 if roomy else 4, "num_stages": 3}
-        self._decode_tuning = {"KEY_BLOCK": 128 // dtype.itemsize, "num_warps": 4, "num_stages": 3}
+        self._decode_tuning = {"KEY_BLOCK": (256 if roomy else 128) // dtype.itemsize, "num_warps": 4, "num_stages": 3}
 
     def attention(self, batch: Batch, cos: torch.Tensor, sin: torch.Tensor) -> Attention:
         shape, tokens = self._shape, len(batch.token_ids)
