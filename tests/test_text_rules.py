@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tvc.loops import is_looping
+from tvc.loops import is_looping, text_loops
 from tvc.sentences import ends_sentence
 
 
@@ -64,3 +64,17 @@ def test_any_endless_repetition_is_stopped(opening, passage):
 def test_a_repeated_paragraph_is_stopped_after_four_copies():
     paragraph = "".join(f"Bar {index} is tall. " for index in range(20))
     assert 4 * len(paragraph) <= stop_index(paragraph * 50) < 4 * len(paragraph) + 16
+
+
+@pytest.mark.parametrize(
+    ("item", "loops"),
+    [
+        (lambda n: f"{n}. **Compare them:** Apples are {('cheaper', 'heavier')[n % 2]} than pears.", True),
+        (lambda n: f"Step {n}: look at the chart once more.", True),
+        (lambda n: f"{n}. The total is now {n * n}.", False),
+        (lambda n: f"{n}. The right option is {'ABCD'[n**3 // 7 % 4]}.", False),
+    ],
+)
+def test_a_list_loops_if_only_its_numbers_change(item, loops):
+    text = "\n".join(map(item, range(200)))
+    assert is_looping(list(text[:4096]), "".join) == text_loops(text) == loops
