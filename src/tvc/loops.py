@@ -20,7 +20,7 @@ def is_looping(ids: Sequence[Token], decode: Callable[[Sequence[Token]], str]) -
     """Whether `ids` end in exact copies of one passage. Call it after each token; it looks every 16th time.
 
     Sentences loop at 4 copies over at least 128 tokens. Anything else may be rows of equal data, and needs 64
-    copies over at least 256 tokens, or 4 copies over 4,096. From 1,024 tokens on, copies may differ in a list's numbers.
+    copies over at least 256 tokens, or 4 copies over 4,096. From 1,024 tokens on, a list's numbers are ignored.
     """
     if len(ids) % _CHECK_EVERY_TOKENS or len(ids) < 128:
         return False
