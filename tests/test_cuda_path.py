@@ -32,15 +32,15 @@ DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 @pytest.fixture
 def start(monkeypatch):
     if not ON_GPU:  # the interpreter takes milliseconds a program
-        monkeypatch.setattr("tvc.engine.cuda.cache._MAX_SPLITS", 1)
+        monkeypatch.setattr("tvc.engine.cuda.cache._MAX_SPLITS", 2)
     monkeypatch.setattr("tvc.policy.watcher.MAX_WAIT_TOKENS", 0)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
-    def start(folder, cache_tokens=1024, speculate=True):
+    def start(folder):
         model, kernels = Model(ModelOptions(model=str(folder))), CudaKernels(DEVICE, torch.float32)
         kernels.max_step_tokens = 48
         weights = model.family.load_weights(torch.float32)
-        model.engine = LocalEngine(model.family, weights, kernels, 4, cache_tokens, speculate)
+        model.engine = LocalEngine(model.family, weights, kernels, 4, 1024)
         return model
 
     return start
@@ -54,7 +54,7 @@ def test_logits_equal_transformers_through_prefill_decoding_and_a_look(start, fo
         [(shown, QUESTION) for shown in images], policy="when=every:3,place=move,pool=2,max_looks=1", max_new_tokens=8
     )
     assert [len(trace.looks) for trace in traces] == [1, 0, 1]
-    assert not model.engine._graphs or model.engine._graphs._replays
+    assert folder.name.startswith(("gemma3", "qwen3_5", "qwen3_vl_moe")) or model.engine._graphs._replays
     for shown, trace in zip(images, traces, strict=True):
         assert_logits_match(oracle, logits_seen, shown, trace)
     assert traces[1].token_ids == oracle.generate(QUESTION, [], 8)
@@ -73,6 +73,7 @@ def test_drafts_run_as_rows_of_the_fixed_shape_step(start, folder, oracle, logit
     monkeypatch.setattr("tvc.engine.speculator.Speculator.has_guesses", lambda *_: True)
     trace = model.ask(None, QUESTION, max_new_tokens=6)
     assert (trace.token_ids, model.engine.work.steps, set(model.engine._graphs._replays)) == (expected, 3, {2, 4})
+    assert_logits_match(oracle, logits_seen, [], trace)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.float16, 2e-3)])
