@@ -65,8 +65,8 @@ def connect(role: str, url: str, retries: int) -> "openai.OpenAI":
     key, headers = api_key(role) or "none", dict[str, Any]()
     if urlsplit(url).hostname != "api.openai.com":  # the client would send these, from the environment, to anyone
         custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")]
-        headers = dict.fromkeys(filter(None, ["OpenAI-Organization", "OpenAI-Project", *custom]), openai.Omit())
-        headers = {name: value for name, value in headers.items() if name.lower() != "authorization"}
+        names = ("OpenAI-Organization", "OpenAI-Project", *custom)
+        headers = {name: openai.Omit() for name in names if name.lower() not in ("", "authorization")}
         headers["Authorization"] = f"Bearer {key}"
     timeout = openai.Timeout(300, connect=10)
     return openai.OpenAI(base_url=url, api_key=key, max_retries=retries, timeout=timeout, default_headers=headers)

@@ -37,7 +37,6 @@ class Model:
         )
         self.name = self.family.checkpoint.name
         self.auto = self.family.habits.policy if self.family.habits else None
-        self._could_enlarge = self.family.enlarges
         self.family.enlarges &= not self._spares_tiles(self.device.type)
 
     @cached_property
@@ -185,7 +184,7 @@ class Model:
     def _spares_tiles(self, device: str) -> bool:
         """A CPU pays seconds for each tile, and enlarging was not seen to help. A trained model keeps what it knows."""
         frugal = self.options.enlarge == "auto" and device == "cpu" and not self.family.habits
-        return self._could_enlarge and (frugal or self.options.enlarge == "off")
+        return type(self.family).enlarges and (frugal or self.options.enlarge == "off")
 
 
 def _as_problem(problem: Problem | tuple[Images, str]) -> Problem:

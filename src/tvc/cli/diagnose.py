@@ -21,7 +21,8 @@ from tvc.cli.shared import (
     open_model,
     split_question,
 )
-from tvc.datasets.tables import SUFFIXES, table_suffix
+from tvc.datasets.lines import table_suffix
+from tvc.datasets.tables import SUFFIXES
 from tvc.diagnose.plan import Plan
 from tvc.errors import InputError
 from tvc.policy import parse_policy

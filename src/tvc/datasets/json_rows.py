@@ -6,7 +6,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import IO, Any
 
-from tvc.datasets.lines import MAX_ROW_CHARACTERS, read_lines, too_long
+from tvc.datasets.lines import MAX_ROW_CHARACTERS, read_lines, table_suffix, too_long
 from tvc.datasets.rows import Row, column_name, is_empty
 from tvc.errors import InputError, first_line
 
@@ -69,8 +69,7 @@ def _has_a_record_a_line(path: Path, file: IO[str]) -> bool:
     file.seek(0)
     if not lines or lines[0].startswith("[") or lines[0] == "{":
         return not lines
-    called_json = path.name.lower().endswith((".json", ".json.gz"))
-    return not called_json or (len(lines) > 1 and lines[0].endswith("}") and lines[1].startswith("{"))
+    return table_suffix(path) != ".json" or (len(lines) > 1 and lines[0].endswith("}") and lines[1].startswith("{"))
 
 
 def _records(document: Any) -> list[Any]:

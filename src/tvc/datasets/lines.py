@@ -11,6 +11,10 @@ from tvc.errors import InputError
 MAX_ROW_CHARACTERS = 64 * 2**20
 
 
+def table_suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
 def too_long(path: Path, place: str) -> InputError:
     return InputError(f"{path}, {place}: over the limit of 64 Mi characters; give images as files.")
 

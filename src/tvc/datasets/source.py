@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any, get_args
 
 from tvc.datasets.benchmarks import BENCHMARKS, Hub, benchmark_named
+from tvc.datasets.lines import table_suffix
 from tvc.datasets.rows import Row, column_name, parse_columns
-from tvc.datasets.tables import SUFFIXES, arrow_rows, read_rows, table_suffix
+from tvc.datasets.tables import SUFFIXES, arrow_rows, read_rows
 from tvc.errors import InputError, first_line, unknown
 from tvc.grading.key import Metric
 from tvc.options import check_count

@@ -8,16 +8,12 @@ from typing import Any
 from zipfile import BadZipFile
 
 from tvc.datasets.json_rows import json_rows
-from tvc.datasets.lines import MAX_ROW_CHARACTERS, open_text, too_long
+from tvc.datasets.lines import MAX_ROW_CHARACTERS, open_text, table_suffix, too_long
 from tvc.datasets.rows import Row, column_name
 from tvc.datasets.sheets import delimited_rows, workbook_rows
 from tvc.errors import InputError, first_line
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".xlsx", ".parquet")
-
-
-def table_suffix(path: Path) -> str:
-    return Path(path.name.lower().removesuffix(".gz")).suffix
 
 
 def read_rows(path: Path, headers: Collection[str], encoding: str | None = None) -> Iterator[Row]:

@@ -29,12 +29,12 @@ class CudaCache:
     def attention(self, batch: Batch, cos: torch.Tensor, sin: torch.Tensor) -> Attention:
         shape, tokens = self._shape, len(batch.token_ids)
         rotation = (cos.contiguous(), sin.contiguous(), batch.slots)
+        turned = triton.next_power_of_2(self._group + 1)  # a KV head's queries, and its key
         singles = sum(stop - start == 1 for start, stop in batch.spans)
         tiles = upload(self._tiles(batch, singles), cos.device) if singles < tokens else None
 
         def attend_layer(layer: int, qkv: torch.Tensor) -> torch.Tensor:
             stored = (self._keys[layer], self._values[layer], self._keys[layer].stride(0))
-            turned = triton.next_power_of_2(self._group + 1)
             launch(
                 rotate_and_store, (tokens, shape.kv_heads), qkv, *rotation, *stored, *self._sizes, turned, num_warps=2
             )
@@ -60,11 +60,9 @@ class CudaCache:
             row += stop - start
         return torch.tensor(sorted(tiles, key=lambda tile: -tile[2]), dtype=torch.int32)
 
-    def _splits(self, sequences: int) -> int:
-        return min(_MAX_SPLITS, triton.cdiv(_PROGRAMS_TO_FILL_A_GPU, sequences * self._shape.kv_heads))
-
     def _decode(self, inputs: tuple, lengths: torch.Tensor, sequences: int, out: torch.Tensor) -> None:
-        shape, splits = self._shape, self._splits(sequences)
+        shape = self._shape
+        splits = min(_MAX_SPLITS, triton.cdiv(_PROGRAMS_TO_FILL_A_GPU, sequences * shape.kv_heads))
         partials = out.new_empty(sequences, shape.heads, splits, shape.head_dim, dtype=torch.float32)
         log_sums = out.new_empty(sequences, shape.heads, splits, dtype=torch.float32)
         grid, sizes = (splits, shape.kv_heads, sequences), (*self._sizes, max(16, triton.next_power_of_2(self._group)))
