@@ -27,7 +27,7 @@ test: install
 	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-gpu: install
-	TVC_TEST_GPU=1 $(BIN)/pytest -q tests/test_cuda_path.py tests/test_gpu_jobs.py
+	TVC_TEST_GPU=1 $(BIN)/pytest -q tests/engine/test_cuda_path.py tests/engine/test_gpu_jobs.py
 
 lint: install
 	$(BIN)/ruff check .

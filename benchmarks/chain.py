@@ -32,16 +32,18 @@ def _race(engines, requests):
 def speculation():
     """Each round starts with nothing learnt. A temperature of 3 leaves nothing to guess."""
     from tvc import Problem, Trace
+    from tvc.core.images import load_picture
     from tvc.engine.protocol import Request, Sampling
-    from tvc.images import load_picture
 
     models, picture = [_load("on"), _load("off")], load_picture(draw_chart(0)[0])
     options = models[0].settle({"max_image_tokens": 64})
     for batch, temperature, tokens in ((1, 0, 320), (1, 3, 128), (8, 1, 128)):
         times, equal = [], 0
         for opening in ("Describe", "Explain", "Interpret"):
-            models[0].engine._speculator._drafter.__init__()
-            context = models[0].lay_out(Problem(f"{opening} the image in detail.", [picture]), options).context(Trace())
+            models[0].engine._speculator._proposer.__init__()
+            context = (
+                models[0].renderer(Problem(f"{opening} the image in detail.", [picture]), options).context(Trace())
+            )
             requests = [Request(context, tokens, Sampling(temperature=temperature, seed=seed)) for seed in range(batch)]
             seconds, (with_drafts, without) = _race([model.engine for model in models], requests)
             times.append(seconds)

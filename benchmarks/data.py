@@ -14,7 +14,7 @@ from pathlib import Path
 import cyclopts
 from shared import SMOLVLM, print_table, run_tvc
 
-sys.path.append(str(Path(__file__).parents[1] / "tests"))
+sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
 app = cyclopts.App()
 
 

@@ -62,7 +62,7 @@ def run_ours(folder, batches):
             time_tvc(model.engine, prompts(batch, _SPREAD), 4)
     model.ask_many([(draw_chart(-1)[0], f"{seed}?") for seed in range(_CHARTS)], max_new_tokens=2)  # warms up
     problems, start = [(draw_chart(seed)[0], DESCRIBE) for seed in range(_CHARTS)], now()
-    with patch("tvc.reader.is_looping", lambda *_: False):  # random weights loop, and the peer would run on
+    with patch("tvc.inference.output.is_looping", lambda *_: False):  # random weights loop, and the peer would run on
         traces = model.ask_many(problems, policy="none", max_new_tokens=_REPLY_TOKENS)
     assert all(trace.completion_tokens == _REPLY_TOKENS for trace in traces)
     return seconds, seen, now() - start

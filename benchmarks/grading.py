@@ -14,10 +14,10 @@ import cyclopts
 from math_verify import parse, verify
 from shared import print_table
 
-from tvc.datasets.responses import read_responses
-from tvc.datasets.source import DataOptions
+from tvc.data.responses import read_responses
+from tvc.data.source import DataOptions
 from tvc.grading import symbolic
-from tvc.verdicts import with_verdicts
+from tvc.runs.verdicts import with_verdicts
 
 
 def compare(responses: Path, *, disagreements: Path | None = None, peer: bool = True):

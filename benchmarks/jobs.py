@@ -93,7 +93,7 @@ def evaluate(charts, first_seed):
             [Trace.from_record(each["trace"]) for each in records if each["task"] == f"{resolved[name]} #0"]
             for name in _POLICIES
         ]
-        policies = [(*layout, list(map(_cut, own))) for layout, own in zip(_POLICIES.values(), traces, strict=True)]
+        policies = [(*renderer, list(map(_cut, own))) for renderer, own in zip(_POLICIES.values(), traces, strict=True)]
         theirs = run_contestant(_SCRIPT, "evaluate", problems=str(problems), policies=policies)
     equal = _equal([trace.token_ids for own in traces for trace in own], theirs["result"])
     yield _row(f"eval, {charts} charts, four policies", ours, theirs, equal)

@@ -11,25 +11,25 @@ def long_chain(observe):
     import random
 
     import tvc
+    from tvc.core.trace import Segment
     from tvc.diagnose.reliance import measure
+    from tvc.engine.coroutines import run
     from tvc.engine.protocol import Request
-    from tvc.jobs import run
-    from tvc.trace import Stretch
 
     model = tvc.load(SMOLVLM, device="cpu")
-    layout = model.lay_out(tvc.Problem("Describe it.", draw_chart(0)[0]), tvc.Options(max_image_tokens=64))
-    trace = tvc.Trace((Stretch("", tuple(random.Random(0).choices(range(20, 49_000), k=8000))),))
+    renderer = model.renderer(tvc.Problem("Describe it.", draw_chart(0)[0]), tvc.Options(max_image_tokens=64))
+    trace = tvc.Trace((Segment("", tuple(random.Random(0).choices(range(20, 49_000), k=8000))),))
     if observe:
-        assert len(run(measure(model.engine, layout, trace, [50]), model.engine.step).attention) == 8000
+        assert len(run(measure(model.engine, renderer, trace, [50]), model.engine.step).attention) == 8000
     else:  # decoding's memory peaks at its last tokens
-        with model.engine.generate(Request(layout.context(trace), 8)) as continuation:
+        with model.engine.generate(Request(renderer.context(trace), 8)) as continuation:
             while not continuation.ended:
                 model.engine.step()
 
 
 def evaluations():
     """On a tiny model, so that only the job's own memory can grow."""
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
     from tiny_models import save_idefics3
 
     with tempfile.TemporaryDirectory() as scratch:

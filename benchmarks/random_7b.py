@@ -21,7 +21,7 @@ VISION = {"depth": 32, "embed_dim": 1280, "num_heads": 16, "initializer_range": 
 
 
 def save_random_7b(folder):
-    sys.path.append(str(Path(__file__).parents[1] / "tests"))
+    sys.path.append(str(Path(__file__).parents[1] / "tests/support"))
     from tiny_models import save_qwen
 
     with torch.device("cuda"):

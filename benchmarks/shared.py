@@ -72,7 +72,7 @@ def command_line(words):
     gc.set_threshold(200_000)  # as the command does
     engines = []
     if "--device" in words:
-        from tvc import model
+        from tvc.inference import model
 
         start_engine = model.start_engine
         model.start_engine = lambda *arguments: engines.append(start_engine(*arguments)) or engines[0]

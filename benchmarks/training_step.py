@@ -16,28 +16,30 @@ from tvc.engine.decoder import attention_shape
 from tvc.engine.devices import choose_device
 from tvc.models.checkpoint import find_checkpoint
 from tvc.models.family import open_family
-from tvc.train.student import Pack, Passage, Student
+from tvc.train.trainable import Pack, TrainableModel, TrainingSequence
 from tvc.train.weights import load_trainable, place
 
 
 def measure(model, tokens, rank, recompute, peak_tflops, steps=3):
     device, family = choose_device("auto"), open_family(find_checkpoint(model))
     dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    student = Student(family, load_trainable(family, rank)[0])
-    place(student.train(), device, dtype, sharded=False)
-    optimizer = torch.optim.AdamW([weight for weight in student.parameters() if weight.requires_grad], fused=True)
+    trainable = TrainableModel(family, load_trainable(family, rank)[0])
+    place(trainable.train(), device, dtype, sharded=False)
+    optimizer = torch.optim.AdamW([weight for weight in trainable.parameters() if weight.requires_grad], fused=True)
     ids = tuple(torch.randint(10, 200, (tokens,)).tolist())
-    pack, ticks = Pack(family, [Passage((ids,), tokens, (range(1, tokens),))], None), []
+    pack, ticks = Pack(family, [TrainingSequence((ids,), tokens, (range(1, tokens),))], None), []
     for _ in range(steps + 1):  # the first warms up
         with torch.autocast(device.type, dtype, enabled=dtype != torch.float32):
-            loss, _ = student(pack, recompute)
+            loss, _ = trainable(pack, recompute)
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         ticks.append(now())
 
     # A frozen matrix costs two products and a trained one three. Attention counts half, and recomputation not.
-    matrices = [each for part in (student.decoder.layers, student.head) for each in part.parameters() if each.ndim > 1]
+    matrices = [
+        each for part in (trainable.decoder.layers, trainable.head) for each in part.parameters() if each.ndim > 1
+    ]
     shape = attention_shape(family.text_config)
     flops = sum((6 if each.requires_grad else 4) * each.numel() for each in matrices)
     flops += 6 * tokens * shape.layers * shape.heads * shape.head_dim

@@ -9,14 +9,14 @@ from shared import SMOLVLM, draw_chart, print_table
 
 import tvc
 from tvc.engine.protocol import Request
-from tvc.policy.watcher import Watcher
+from tvc.policy.look_scheduler import LookScheduler
 
 POLICIES = ("none", "when=margin:1e-9", "when=attention:1e-9")
 
 
 def decode_seconds(model, contexts, policy, tokens):
     """The engine's steps and the watcher's work, after the prefill. No reply ends early."""
-    engine, watchers = model.engine, [Watcher(tvc.parse_policy(policy)) for _ in contexts]
+    engine, watchers = model.engine, [LookScheduler(tvc.parse_policy(policy)) for _ in contexts]
     with ExitStack() as stack:
         replies = [
             stack.enter_context(engine.generate(Request(each, 2 * tokens), watchers[0].signals)) for each in contexts
@@ -26,10 +26,10 @@ def decode_seconds(model, contexts, policy, tokens):
         start = time.perf_counter()
         for _ in range(tokens):
             engine.step()
-            for watcher, reply in zip(watchers, replies, strict=True):
+            for look_scheduler, reply in zip(watchers, replies, strict=True):
                 piece = model.family.chat.decode(reply.ids[-1:])
-                assert not watcher.before(piece)
-                watcher.after(piece, reply.margins, reply.image_shares)
+                assert not look_scheduler.before(piece)
+                look_scheduler.after(piece, reply.margins, reply.image_shares)
         return time.perf_counter() - start
 
 
@@ -40,7 +40,7 @@ def compare(cases: tuple[tuple[int, int], ...] = ((1, 300), (1, 4000), (32, 300)
     for batch, length in cases:
         questions = [f"{index}" + " and" * (length - 80) for index in range(batch)]
         problems = [tvc.Problem(question, draw_chart(0)[0]) for question in questions]
-        contexts = [model.lay_out(problem, tvc.Options(max_image_tokens=64)).prompt for problem in problems]
+        contexts = [model.renderer(problem, tvc.Options(max_image_tokens=64)).prompt for problem in problems]
         times = [[decode_seconds(model, contexts, policy, tokens) for policy in POLICIES] for _ in range(rounds)]
         slower = [f"{statistics.median(each[at] / each[0] for each in times) - 1:+.1%}" for at in (1, 2)]
         rows.append([batch, length, batch * tokens / statistics.median(each[0] for each in times), *slower])

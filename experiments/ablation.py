@@ -16,7 +16,7 @@ import cyclopts
 import tables
 from design import ARMS, PREPARATION, TRAINED, commands
 
-from tvc.runs import Journal
+from tvc.core.storage import Journal
 
 _READING = re.compile(r"The cell for (\w+ on \w+ is \d+)")
 _SIDE_BY_SIDE = 2  # a training takes 8 GB

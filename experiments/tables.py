@@ -8,7 +8,7 @@ import cyclopts
 from design import DIAGNOSED
 
 from tvc.grading.statistics import estimate_difference, estimate_score
-from tvc.report.plots import INK, intervals, new_plot
+from tvc.runs.report.plots import INK, intervals, new_plot
 
 VERDICTS = Path(__file__).with_name("verdicts")
 # title: [(label, arm, the arm that it is paired with)]

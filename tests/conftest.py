@@ -13,7 +13,7 @@ if not torch.cuda.is_available():
 
 from oracle import Oracle
 from servers import chat_server
-from tiny_models import SAVERS, save_thinking
+from tiny_models import SAVERS, SMOLVLM, save_thinking
 
 import tvc
 from tvc.engine import local
@@ -27,8 +27,6 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("quick")
-
-SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @pytest.fixture(scope="session")

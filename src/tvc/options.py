@@ -1,15 +1,14 @@
 """The settings shared by the Python API and every command, each with its default and help text."""
 
-import math
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args
 
-from tvc.errors import InputError, unknown
+from tvc.core.checks import check_count, check_number, check_text
+from tvc.core.errors import InputError, unknown
 
 DEFAULT_MAX_NEW_TOKENS = 8192
 THINKING_MAX_NEW_TOKENS = 32_768
 MAX_SAMPLES = 1024
-MAX_TEXT_CHARACTERS = 2_000_000
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 PROMPT_NAMES = ("reason", "describe")
 
@@ -155,27 +154,3 @@ class Options:
         check_count("samples", samples, 1, MAX_SAMPLES)
         if samples > 1 and self.temperature == 0:
             raise InputError(f"{samples} greedy samples would all be the same; add a temperature, such as 1.")
-
-
-def check_count(name: str, value: int | None, least: int, most: float = math.inf) -> None:
-    if value is not None and not (isinstance(value, int) and least <= value <= most):
-        allowed = f"of at least {least}" if most == math.inf else f"from {least} to {most:,}"
-        raise InputError(f"{name} is {value!r}; give a whole number {allowed}.")
-
-
-def check_number(name: str, value: float | None, least: float, most: float) -> None:
-    if value is not None and not (isinstance(value, int | float) and least <= value <= most):
-        raise InputError(f"{name} is {value!r}; give a number from {least} to {most}.")
-
-
-def check_text(name: str, text: str) -> None:
-    if not isinstance(text, str):
-        raise InputError(f"The {name} must be text, not {type(text).__name__}.")
-    if len(text) > MAX_TEXT_CHARACTERS:
-        raise InputError(
-            f"The {name} has {len(text):,} characters but the limit is {MAX_TEXT_CHARACTERS:,}; shorten it."
-        )
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        raise InputError(f"The {name} is not valid Unicode at character {error.start}; use UTF-8.") from None

@@ -16,8 +16,8 @@ from tvc.cli.shared import (
     open_model,
     split_question,
 )
+from tvc.core.trace import Cue, Look, Part, Segment, Trace
 from tvc.policy import parse_policy
-from tvc.trace import Cue, Look, Part, Stretch, Trace
 
 _ENDINGS = {"stop": "finished", "length": "cut at the token limit", "loop": "stopped in an endless loop"}
 
@@ -37,8 +37,8 @@ def ask(
         policy: `auto`, `paper`, `periodic` or `none`, then overrides, as in `paper,when=every:256,max_looks=2`.
         samples: How many replies to draw. More than one needs a temperature.
     """
-    from tvc.images import load_picture
-    from tvc.problem import Problem
+    from tvc.core.images import load_picture
+    from tvc.core.problem import Problem
 
     images, question = split_question(words)
     parse_policy(policy)
@@ -70,7 +70,7 @@ def _show(events: Iterable[str | Part | Trace]) -> None:
             write(f"{event.text.rstrip()}\n[{event.describe()}]\n")
             line_start = True
         else:
-            text = event.text if isinstance(event, Stretch | Cue) else event
+            text = event.text if isinstance(event, Segment | Cue) else event
             write(text.lstrip() if line_start else text)
             line_start = line_start and not text.strip()
 

@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 from cyclopts import Group, Parameter
 
-from tvc.chains import Lengths
 from tvc.cli.output import note, print_json, print_table
 from tvc.cli.shared import (
     DEFAULT_CLUSTER,
@@ -24,16 +23,17 @@ from tvc.cli.shared import (
     open_model,
     quieten_transformers,
 )
-from tvc.curate import plan as curation
-from tvc.distill.plan import TeacherOptions
-from tvc.errors import InputError
-from tvc.synth import plan as drawing
+from tvc.core.errors import InputError
+from tvc.curate.options import CurateOptions
+from tvc.distill.options import TeacherOptions
+from tvc.runs.chains import Lengths
+from tvc.synth.options import SynthOptions
 
 LengthFlags = Annotated[Lengths, Parameter(name="*", group=Group("Lengths", sort_key=1))]
 TeacherFlags = Annotated[TeacherOptions, Parameter(name="*", group=Group("Teacher", sort_key=-1))]
-CurationFlags = Annotated[curation.Plan, Parameter(name="*", group=Group("Filters and looks", sort_key=-1))]
-DrawingFlags = Annotated[drawing.Plan, Parameter(name="*", group=Group("Problems", sort_key=0))]
-_LENGTHS, _TEACHER, _CURATION, _DRAWING = Lengths(), TeacherOptions(), curation.Plan(), drawing.Plan()
+CurationFlags = Annotated[CurateOptions, Parameter(name="*", group=Group("Filters and looks", sort_key=-1))]
+DrawingFlags = Annotated[SynthOptions, Parameter(name="*", group=Group("Problems", sort_key=0))]
+_LENGTHS, _TEACHER, _CURATION, _DRAWING = Lengths(), TeacherOptions(), CurateOptions(), SynthOptions()
 
 
 def distill(
@@ -56,7 +56,7 @@ def distill(
         data: A file or folder of problems, or a benchmark's name.
         out: The run's folder. Run the command again to resume it; no finished call is repeated.
     """
-    from tvc.datasets.problems import ProblemSet
+    from tvc.data.problems import ProblemSet
     from tvc.distill.run import distill as run
 
     if teacher.teacher and model != DEFAULT_MODEL:

@@ -21,14 +21,14 @@ from tvc.cli.shared import (
     open_model,
     split_question,
 )
-from tvc.datasets.lines import table_suffix
-from tvc.datasets.tables import SUFFIXES
-from tvc.diagnose.plan import Plan
-from tvc.errors import InputError
+from tvc.core.errors import InputError
+from tvc.data.formats.lines import table_suffix
+from tvc.data.formats.tables import SUFFIXES
+from tvc.diagnose.options import DiagnoseOptions
 from tvc.policy import parse_policy
 
-PlanFlags = Annotated[Plan, Parameter(name="*", group=Group("Diagnosis", sort_key=0), consume_multiple=True)]
-_DEFAULT_PLAN = Plan()
+PlanFlags = Annotated[DiagnoseOptions, Parameter(name="*", group=Group("Diagnosis", sort_key=0), consume_multiple=True)]
+_DEFAULT_PLAN = DiagnoseOptions()
 
 
 def diagnose(
@@ -51,7 +51,7 @@ def diagnose(
         answer: The gold answer to a single question.
         policy: Also measure under these look-backs. May be given several times.
     """
-    from tvc.datasets.problems import ProblemSet
+    from tvc.data.problems import ProblemSet
 
     for spec in policy:
         parse_policy(spec)
@@ -73,7 +73,7 @@ def diagnose(
 
 
 def _data(words: tuple[str, ...], answer: str | None) -> Any:
-    from tvc.images import load_picture
+    from tvc.core.images import load_picture
 
     if len(words) == 1 and (table_suffix(Path(words[0])) in SUFFIXES or not Path(words[0]).is_file()):
         if answer is not None:

@@ -46,7 +46,7 @@ def evaluate(
             `periodic` or, for a model that was trained to look, `auto`.
         samples: Replies for each problem and policy; its score is their mean.
     """
-    from tvc.datasets.problems import ProblemSet
+    from tvc.data.problems import ProblemSet
 
     for spec in policy or ():
         parse_policy(spec)

@@ -15,7 +15,7 @@ from tvc.cli.evaluate import compare, evaluate, grade
 from tvc.cli.output import note
 from tvc.cli.serve import serve
 from tvc.cli.train import fill_from_recipe, train
-from tvc.errors import InputError, ServerFailure, first_line
+from tvc.core.errors import InputError, ServerFailure, first_line
 
 app = App(
     name="tvc",

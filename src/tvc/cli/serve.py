@@ -10,10 +10,10 @@ from cyclopts import Group, Parameter
 from tvc.cli.output import note
 from tvc.cli.shared import DEFAULT_DECODING, DEFAULT_MODEL, DecodingFlags, ModelFlags, open_model
 from tvc.policy import parse_policy
-from tvc.serve.plan import Plan
+from tvc.serve.options import ServeOptions
 
-ServerFlags = Annotated[Plan, Parameter(name="*", group=Group("Server", sort_key=0), negative=None)]
-_PLAN = Plan()
+ServerFlags = Annotated[ServeOptions, Parameter(name="*", group=Group("Server", sort_key=0), negative=None)]
+_PLAN = ServeOptions()
 
 
 def serve(

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 from cyclopts import Group, Parameter
 
 from tvc.cli.output import note
-from tvc.datasets.source import DataOptions
-from tvc.errors import InputError
+from tvc.core.errors import InputError
+from tvc.data.source import DataOptions
 from tvc.grading.judge import JudgeOptions
 from tvc.options import IMAGE_SUFFIXES, ClusterOptions, ModelOptions, Options
 
 if TYPE_CHECKING:
-    from tvc.model import Model
+    from tvc.inference.model import Model
 
 ModelFlags = Annotated[ModelOptions, Parameter(name="*", group=Group("Model", sort_key=1))]
 DecodingFlags = Annotated[Options, Parameter(name="*", group=Group("Prompt and decoding", sort_key=2))]
@@ -59,7 +59,7 @@ def open_model(options: ModelOptions) -> "Model":
     checkpoint = find_checkpoint(options.model) if options.model and not options.base_url else None
     quieten_transformers()
 
-    from tvc import loading
+    from tvc.inference import loading
 
     return loading.open_model(options, checkpoint)
 

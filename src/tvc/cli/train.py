@@ -8,10 +8,10 @@ from cyclopts import App, ArgumentCollection, Group, Parameter, config
 
 from tvc.cli.output import note, print_json
 from tvc.cli.shared import DEFAULT_DATA, DataFlags, JsonFlag, quieten_transformers
-from tvc.train.plan import Plan, read_recipe
+from tvc.train.options import TrainOptions, read_recipe
 
-TrainingFlags = Annotated[Plan, Parameter(name="*", group=Group("Training", sort_key=-1))]
-_PLAN = Plan()
+TrainingFlags = Annotated[TrainOptions, Parameter(name="*", group=Group("Training", sort_key=-1))]
+_PLAN = TrainOptions()
 
 
 def train(

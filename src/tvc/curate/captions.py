@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tvc.answers import THINK_CLOSE, THINK_OPEN
-from tvc.curate.plan import Plan
-from tvc.endpoint import Endpoint, user_message
-from tvc.images import read_file
+from tvc.core.answers import THINK_CLOSE, THINK_OPEN
+from tvc.core.images import read_file
+from tvc.core.sentences import split_sentences
+from tvc.core.storage import Journal
+from tvc.curate.options import CurateOptions
+from tvc.engine.remote.endpoint import Endpoint, user_message
 from tvc.options import ModelOptions
-from tvc.runs import Journal
-from tvc.sentences import split_sentences
 
 _REQUEST = "Describe the image in detail, with every label and number in it. Do not solve anything."
 _MAX_TOKENS = 256
@@ -18,7 +18,7 @@ _MAX_TOKENS_WITH_THINKING = 4096
 
 
 class Captioner:
-    def __init__(self, plan: Plan, journal: Journal) -> None:
+    def __init__(self, plan: CurateOptions, journal: Journal) -> None:
         self._plan, self._journal = plan, journal
         self._endpoint: Endpoint | None = None
         self._unusable: str | None = None
@@ -26,7 +26,7 @@ class Captioner:
             self._endpoint = Endpoint("captioner", str(plan.captioner), plan.captioner_model)
             self._name = plan.captioner_model
         else:
-            from tvc.model import Model
+            from tvc.inference.model import Model
 
             self._model = Model(ModelOptions(model=plan.captioner))
             self._name = f"{self._model.family.checkpoint.identity()} {plan.max_image_tokens}"

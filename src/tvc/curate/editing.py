@@ -4,9 +4,9 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from tvc.answers import ANSWER_MARKER, THINK_CLOSE
+from tvc.core.answers import ANSWER_MARKER, THINK_CLOSE
+from tvc.core.sentences import ends_sentence, inside_block
 from tvc.policy.triggers import REFLECTION_MARKER
-from tvc.sentences import ends_sentence, inside_block
 
 # Markers that a sentence can lose and still be one.
 _INTERJECTION = re.compile(
@@ -23,7 +23,7 @@ _BREAK = re.compile(
     rf"[.!?][\"'”’)*_]*(?=\s+(?:[*#>-]+ ?|\d+\. )*{_OPENER})|[。！？]|(?<=\S)(?=\n\s*\n[*# ]*{_OPENER})"
 )
 _UNESCAPED_DOLLAR = re.compile(r"(?<!\\)\$")
-_REACH = 0.3  # of the stretch between two looks: how far a look moves to meet a reflection point
+_REACH = 0.3  # of the segment between two looks: how far a look moves to meet a reflection point
 _ANSWER_REACH_CHARACTERS = 300
 
 

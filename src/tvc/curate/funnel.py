@@ -6,17 +6,17 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from itertools import islice
 
-from tvc.answers import THINK_CLOSE, THINK_OPEN, extract_answer
-from tvc.chains import Lengths
+from tvc.core.answers import THINK_CLOSE, THINK_OPEN, extract_answer
+from tvc.core.errors import InputError
+from tvc.core.images import Picture
+from tvc.core.loops import text_loops
 from tvc.curate.editing import look_offsets, prune_reflections
+from tvc.curate.options import CurateOptions
 from tvc.curate.overlap import Overlap
-from tvc.curate.plan import Plan
-from tvc.datasets.examples import BadExample, Example, Revisit, picture_checker
-from tvc.errors import InputError
+from tvc.data.examples import BadExample, Example, Revisit, picture_checker
 from tvc.grading.rules import grade
-from tvc.images import Picture
-from tvc.loops import text_loops
 from tvc.models.chat import Chat
+from tvc.runs.chains import Lengths
 
 WINDOW = 256
 
@@ -33,7 +33,7 @@ class Outcome:
 
 
 class Funnel:
-    def __init__(self, chat: Chat, lengths: Lengths, plan: Plan) -> None:
+    def __init__(self, chat: Chat, lengths: Lengths, plan: CurateOptions) -> None:
         self._chat, self._lengths, self._plan = chat, lengths, plan
         self._overlap = Overlap(plan.exclude)
         self._seen: set[bytes] = set()

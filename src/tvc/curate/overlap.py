@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterable, Sequence
 
-from tvc.datasets.problems import ProblemSet
-from tvc.datasets.source import DataOptions
+from tvc.data.problems import ProblemSet
+from tvc.data.source import DataOptions
 
 # A question this long identifies its problem. A shorter one ("What is x?") goes with many images.
 _TELLING_WORDS = 20

@@ -9,23 +9,24 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from tvc.chains import Lengths
+from tvc.core.errors import InputError
+from tvc.core.images import load_picture
+from tvc.core.progress import progress_bar
+from tvc.core.storage import Record, json_line, replacing
 from tvc.curate.captions import Captioner
 from tvc.curate.funnel import Funnel, Outcome
-from tvc.curate.plan import Plan
-from tvc.datasets.examples import Example
-from tvc.datasets.sharegpt import DATASET_INFO, FILE_NAME, ShareGpt
-from tvc.datasets.source import Data, DataOptions, DataPath
-from tvc.datasets.traces import read_examples
+from tvc.curate.options import CurateOptions
+from tvc.data.examples import Example
+from tvc.data.sharegpt import DATASET_INFO, FILE_NAME, ShareGpt
+from tvc.data.source import Data, DataOptions, DataPath
+from tvc.data.traces import read_examples
 from tvc.engine.devices import choose_device, default_model
-from tvc.errors import InputError
-from tvc.images import load_picture
 from tvc.models.chat import Chat
 from tvc.models.checkpoint import find_checkpoint
-from tvc.progress import progress_bar
-from tvc.report.html import cut_at_looks, image_uri, render
-from tvc.report.plots import bars, histogram, svg_uri
-from tvc.runs import SETTINGS_FILE, Record, RunFolder, json_line, read_settings, replacing
+from tvc.runs.chains import Lengths
+from tvc.runs.folder import SETTINGS_FILE, RunFolder, read_settings
+from tvc.runs.report.html import cut_at_looks, image_uri, render
+from tvc.runs.report.plots import bars, histogram, svg_uri
 
 _SAMPLES = 6
 _NAMED_FAILURES = 100
@@ -38,11 +39,11 @@ def curate(
     *,
     model: str | None = None,
     lengths: Lengths | None = None,
-    plan: Plan | None = None,
+    plan: CurateOptions | None = None,
     data: DataOptions | None = None,
 ) -> dict[str, Any]:
     """Curate into the folder `out`, counting tokens as the student `model` does. Only captions need resuming."""
-    lengths, plan = lengths or Lengths(), plan or Plan()
+    lengths, plan = lengths or Lengths(), plan or CurateOptions()
     rows = read_examples(traces, data or DataOptions())
     if not (first := list(islice(rows, _ROWS_THAT_IDENTIFY))):
         raise InputError(f"{traces} has no rows; give a file of traces.")
@@ -170,5 +171,5 @@ def _sample(example: Example) -> Record:
         "id": example.id,
         "question": example.question,
         "images": [image_uri(load_picture(image).pixels()) for image in example.images],
-        "stretches": cut_at_looks(example.response, example.looks, (look.text_offset for look in example.looks)),
+        "segments": cut_at_looks(example.response, example.looks, (look.text_offset for look in example.looks)),
     }

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from tvc.datasets.problems import Item
+from tvc.core.storage import Record
+from tvc.core.trace import Trace
+from tvc.data.problems import Item
 from tvc.diagnose.fit import fit_decay
 from tvc.grading.rules import grade
 from tvc.grading.statistics import Estimate, estimate_difference, estimate_mean, estimate_score, paired_p_value
-from tvc.runs import Record
-from tvc.trace import Trace
 
 TENTHS = 10
 _NEAR_A_LOOK_TOKENS = 16

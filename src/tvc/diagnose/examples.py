@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
-from tvc.datasets.problems import Item
+from tvc.core.errors import InputError
+from tvc.core.storage import Record
+from tvc.core.trace import Look, Segment, Trace
+from tvc.data.problems import Item
 from tvc.diagnose.heat import HEAT_SIDE, overlay
 from tvc.diagnose.reliance import windows_at
-from tvc.errors import InputError
 from tvc.models.chat import Chat
-from tvc.report.html import image_uri
-from tvc.runs import Record
-from tvc.trace import Look, Stretch, Trace
+from tvc.runs.report.html import image_uri
 
 
 def pack_heat(heat: np.ndarray) -> str:
@@ -48,7 +48,7 @@ def example(item: Item, record: Record, chat: Chat, moments: Sequence[int], file
 def _pieces(trace: Trace, dependence: list[float], chat: Chat) -> list[Record]:
     pieces, values = [], iter(dependence)
     for part in trace.parts:
-        if isinstance(part, Stretch):
+        if isinstance(part, Segment):
             decode = chat.decoder()
             pieces += [{"text": decode(token), "dependence": next(values)} for token in part.ids]
         else:

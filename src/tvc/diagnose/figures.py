@@ -5,8 +5,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import PercentFormatter
 
-from tvc.report.plots import INK, new_plot
-from tvc.runs import Record
+from tvc.core.storage import Record
+from tvc.runs.report.plots import INK, new_plot
 
 _COLOURS = [INK, "#d9730d", "#1d7a46", "#8a4fa3", "#b3392f"]
 _MIDDLES = np.arange(5, 100, 10)

@@ -1,7 +1,7 @@
 """A diagnosis in plain words. A change is only called one when its interval leaves zero out."""
 
+from tvc.core.storage import Record
 from tvc.diagnose.curves import is_clear_loss
-from tvc.runs import Record
 
 _MEASURES = {"attention": ("attention on the image", "{:.1%}"), "dependence": ("dependence on the image", "{:.2f}")}
 # By how many of the two measures fall.

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from tvc.context import Context, View
+from tvc.core.context import Context, View
+from tvc.core.trace import Segment, Trace
 from tvc.diagnose.heat import HEAT_SIDE, spread
+from tvc.engine.coroutines import Coroutine, gather
 from tvc.engine.local import LocalEngine
 from tvc.engine.protocol import Probe, observe
-from tvc.jobs import Job, gather
-from tvc.models.layout import Layout
-from tvc.trace import Stretch, Trace
+from tvc.models.renderer import Renderer
 
 _LOGITS_AT_ONCE = 2 * 2**20
 
@@ -35,26 +35,26 @@ def windows_at(moments: Sequence[int], tokens: int) -> list[range]:
     return [range(start, max(start + 1, stop)) for start, stop in zip(starts, stops, strict=True)]
 
 
-def measure(engine: LocalEngine, layout: Layout, trace: Trace, moments: Sequence[int]) -> Job[Reliance]:
-    """Two prefills, with and without the images. Stretches share them, unless a move changed the context."""
+def measure(engine: LocalEngine, renderer: Renderer, trace: Trace, moments: Sequence[int]) -> Coroutine[Reliance]:
+    """Two prefills, with and without the images. Segments share them, unless a move changed the context."""
     windows, first = windows_at(moments, trace.completion_tokens), 0
     attention, image_share, dependence = [], [], []
-    heat = np.zeros((len(moments), len(layout.pictures), HEAT_SIDE, HEAT_SIDE))
+    heat = np.zeros((len(moments), len(renderer.pictures), HEAT_SIDE, HEAT_SIDE))
     for index, part in enumerate(trace.parts):
-        if not isinstance(part, Stretch) or not part.ids:
+        if not isinstance(part, Segment) or not part.ids:
             continue
         count = len(part.ids)
-        written = replace(trace, parts=(*trace.parts[:index], Stretch("", part.ids[:-1])))
-        context, bare = layout.context(written), layout.without_images.context(written)
+        written = replace(trace, parts=(*trace.parts[:index], Segment("", part.ids[:-1])))
+        context, bare = renderer.context(written), renderer.without_images.context(written)
         own_windows = tuple(range(window.start - first, window.stop - first) for window in windows)
         seeing, blind = yield from gather(
             [observe(engine, context, Probe(count, own_windows)), observe(engine, bare, Probe(count))]
         )
         attention.append(seeing.image_shares.cpu().numpy())
-        lengths = layout.family.count_tokens(context) + np.arange(1 - count, 1)
+        lengths = renderer.family.count_tokens(context) + np.arange(1 - count, 1)
         image_share.append(seeing.cell_attention.shape[1] / lengths)
-        dependence.append(_hellinger(engine, seeing.states, blind.states, layout.family.text_config.vocab_size))
-        _add_heat(heat, seeing.cell_attention.cpu(), context, layout)
+        dependence.append(_hellinger(engine, seeing.states, blind.states, renderer.family.text_config.vocab_size))
+        _add_heat(heat, seeing.cell_attention.cpu(), context, renderer)
         first += count
     heat /= np.array([len(window) for window in windows]).reshape(-1, 1, 1, 1)
     return Reliance(np.concatenate(attention), np.concatenate(image_share), np.concatenate(dependence), heat)
@@ -70,11 +70,11 @@ def _hellinger(engine: LocalEngine, first: torch.Tensor, second: torch.Tensor, v
     return distances
 
 
-def _add_heat(heat: np.ndarray, cell_attention: torch.Tensor, context: Context, layout: Layout) -> None:
+def _add_heat(heat: np.ndarray, cell_attention: torch.Tensor, context: Context, renderer: Renderer) -> None:
     """Every showing of a picture adds to its map. Showings come in whole sets, in the pictures' order."""
     views = [segment for segment in context if isinstance(segment, View)]
-    grids = [layout.family.grid(view) for view in views]
+    grids = [renderer.family.grid(view) for view in views]
     for index, cells in enumerate(cell_attention.split([grid.cells for grid in grids], dim=1)):
-        picture = index % len(layout.pictures)
-        if views[index].picture == layout.pictures[picture]:  # not a blank control
+        picture = index % len(renderer.pictures)
+        if views[index].picture == renderer.pictures[picture]:  # not a blank control
             heat[:, picture] += spread(cells, grids[index])

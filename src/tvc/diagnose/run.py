@@ -5,28 +5,29 @@ from dataclasses import asdict
 from functools import partial
 from typing import Any
 
-from tvc.cluster import open_cluster
-from tvc.collector import Collector, fixed_settings
-from tvc.datasets.problems import ProblemSet
-from tvc.datasets.source import Data, DataOptions, DataPath
+from tvc.core.errors import InputError
+from tvc.core.storage import Record
+from tvc.data.problems import ProblemSet
+from tvc.data.source import Data, DataOptions, DataPath
 from tvc.diagnose.curves import by_tenth, summarise
 from tvc.diagnose.examples import example, pack_heat
 from tvc.diagnose.figures import draw
 from tvc.diagnose.findings import findings
-from tvc.diagnose.plan import Plan
+from tvc.diagnose.options import DiagnoseOptions
 from tvc.diagnose.reliance import measure
 from tvc.diagnose.removal import chain_tokens, finish_without_images
+from tvc.engine.coroutines import Coroutine
 from tvc.engine.local import LocalEngine
-from tvc.errors import InputError
-from tvc.jobs import Job
-from tvc.model import Model
-from tvc.models.layout import Layout
+from tvc.inference.model import Model
+from tvc.inference.reasoner import Reasoner
+from tvc.models.renderer import Renderer
 from tvc.options import ClusterOptions
 from tvc.policy import Policy
-from tvc.reasoner import Reasoner
-from tvc.report.html import render
-from tvc.report.plots import svg_uri
-from tvc.runs import Record, RunFolder
+from tvc.runs.cluster import open_cluster
+from tvc.runs.folder import RunFolder
+from tvc.runs.report.html import render
+from tvc.runs.report.plots import svg_uri
+from tvc.runs.runner import Runner, fixed_settings
 
 _EXAMPLES = 4
 
@@ -37,7 +38,7 @@ def diagnose(
     out: DataPath,
     *,
     policies: Sequence[str | Policy] = ("none",),
-    plan: Plan | None = None,
+    plan: DiagnoseOptions | None = None,
     data: DataOptions | None = None,
     cluster: ClusterOptions | None = None,
     **options: Any,
@@ -46,7 +47,7 @@ def diagnose(
 
     The model without looks is always measured too. The top-level curves are those of the first of `policies`.
     """
-    settings, chosen, plan = model.settle(options), model.policies(policies), plan or Plan()
+    settings, chosen, plan = model.settle(options), model.policies(policies), plan or DiagnoseOptions()
     if all(policy.can_look for policy in chosen.values()):
         chosen["none"] = Policy()
     if not isinstance(problems, ProblemSet):
@@ -63,40 +64,40 @@ def diagnose(
         open_cluster(model, cluster) as workers,
         RunFolder(out, "diagnose", fixed_settings(model, settings, workers) | own, "traces.jsonl") as folder,
     ):
-        collector = Collector(folder, problems, settings)
+        runner = Runner(folder, problems, settings)
         described = {"model": model.name, "data": problems.name, "benchmark": problems.benchmark.name}
         resolved = {name: str(policy) for name, policy in chosen.items()}
         folder.describe(**described, metric=problems.metric, policies=resolved, limit=problems.limit)
         study = partial(_study, plan, graded)
-        collector.collect(model, workers, {tasks[name]: partial(study, policy) for name, policy in chosen.items()})
+        runner.collect(model, workers, {tasks[name]: partial(study, policy) for name, policy in chosen.items()})
 
         summaries = [
-            {"policy": name, "can_look": policy.can_look} | summarise(collector.records(tasks[name]))
+            {"policy": name, "can_look": policy.can_look} | summarise(runner.records(tasks[name]))
             for name, policy in chosen.items()
         ]
         summary = summaries[0] | described
         summary |= {
             "policies": summaries,
             "findings": findings(summaries, plan.cuts),
-            "failed": collector.failed,
-            "complete": not collector.failures and all(each["n"] for each in summaries),
-            "seconds": collector.seconds,
+            "failed": runner.failed,
+            "complete": not runner.failures and all(each["n"] for each in summaries),
+            "seconds": runner.seconds,
         }
         folder.write_json("summary.json", summary)
-        _write_report(folder, summary, collector, tasks, model, plan, asdict(settings) | asdict(plan))
+        _write_report(folder, summary, runner, tasks, model, plan, asdict(settings) | asdict(plan))
     return summary
 
 
-def _study(plan: Plan, graded: bool, policy: Policy, model: Model, layout: Layout) -> Job[Record]:
-    trace = yield from Reasoner(model.engine, layout, policy).run()
-    record: Record = {"trace": trace.to_record(), "pictures": " ".join(each.digest[:16] for each in layout.pictures)}
-    if chain_tokens(trace) < plan.cuts or not layout.pictures:
+def _study(plan: DiagnoseOptions, graded: bool, policy: Policy, model: Model, renderer: Renderer) -> Coroutine[Record]:
+    trace = yield from Reasoner(model.engine, renderer, policy).run()
+    record: Record = {"trace": trace.to_record(), "pictures": " ".join(each.digest[:16] for each in renderer.pictures)}
+    if chain_tokens(trace) < plan.cuts or not renderer.pictures:
         return record
     # Measuring comes first: its pass without the image leaves in the cache the prefix of every cut.
     engine = model.engine
-    reliance = (yield from measure(engine, layout, trace, plan.moments)) if isinstance(engine, LocalEngine) else None
+    reliance = (yield from measure(engine, renderer, trace, plan.moments)) if isinstance(engine, LocalEngine) else None
     if graded:
-        endings = yield from finish_without_images(engine, layout, trace, plan.cuts)
+        endings = yield from finish_without_images(engine, renderer, trace, plan.cuts)
         record["cuts"] = [ending.to_record() for ending in endings]
     if not reliance:
         return record
@@ -116,10 +117,10 @@ def _study(plan: Plan, graded: bool, policy: Policy, model: Model, layout: Layou
 def _write_report(
     folder: RunFolder,
     summary: Record,
-    collector: Collector,
+    runner: Runner,
     tasks: dict[str, str],
     model: Model,
-    plan: Plan,
+    plan: DiagnoseOptions,
     settings: Record,
 ) -> None:
     (plots := folder.path / "plots").mkdir(exist_ok=True)
@@ -131,7 +132,7 @@ def _write_report(
     examples: list[Record] = []
     for name, task in tasks.items():
         seen: set[str] = set()
-        for item, record in collector.records(task):
+        for item, record in runner.records(task):
             if "attention" in record and record["pictures"] not in seen:
                 seen.add(record["pictures"])
                 stem = plots / f"example{len(examples) + 1}"

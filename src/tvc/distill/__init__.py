@@ -1,1 +1,5 @@
 """Asking a teacher, and keeping the chains that reach the right answer."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

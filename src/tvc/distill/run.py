@@ -7,29 +7,30 @@ from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tvc.answers import THINK_CLOSE
-from tvc.chains import Lengths
-from tvc.cluster import open_cluster
-from tvc.collector import Collector
-from tvc.datasets.examples import Example
-from tvc.datasets.image_cells import find_image
-from tvc.datasets.problems import Item, ProblemSet
-from tvc.datasets.responses import Response
-from tvc.datasets.source import Data, DataOptions, DataPath
-from tvc.distill.plan import TeacherOptions
+from tvc.core.answers import THINK_CLOSE
+from tvc.core.errors import InputError
+from tvc.core.loops import text_loops
+from tvc.core.problem import Turn
+from tvc.core.prompts import word
+from tvc.core.storage import Record, json_line, replacing
+from tvc.data.examples import Example
+from tvc.data.image_cells import find_image
+from tvc.data.problems import Item, ProblemSet
+from tvc.data.responses import Response
+from tvc.data.source import Data, DataOptions, DataPath
+from tvc.distill.options import TeacherOptions
 from tvc.distill.teachers import LocalTeacher, RemoteTeacher, Teacher
-from tvc.errors import InputError
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.key import Verdict
-from tvc.loops import text_loops
 from tvc.options import ClusterOptions, Options
-from tvc.problem import Turn
-from tvc.prompts import word
-from tvc.runs import Record, RunFolder, json_line, replacing
-from tvc.verdicts import with_verdicts
+from tvc.runs.chains import Lengths
+from tvc.runs.cluster import open_cluster
+from tvc.runs.folder import RunFolder
+from tvc.runs.runner import Runner
+from tvc.runs.verdicts import with_verdicts
 
 if TYPE_CHECKING:
-    from tvc.model import Model
+    from tvc.inference.model import Model
 
 _CHARACTERS_A_TOKEN = 4  # only for a server that reports no usage
 
@@ -72,45 +73,45 @@ def distill(
             else RemoteTeacher(plan, settings, lengths, judge.concurrency)
         )
         folder = held.enter_context(RunFolder(out, "distill", asked.fixed, "replies.jsonl"))
-        collector = Collector(folder, problems, settings)
+        runner = Runner(folder, problems, settings)
         folder.describe(data=problems.name, samples=plan.samples, limit=problems.limit, **vars(lengths))
         referee = Judge(judge, folder.path / "judge.jsonl") if judge.judge else None
 
-        first = collector.count_missing(["0"])
+        first = runner.count_missing(["0"])
         tell(f"Calls to make: {first:,} now, then up to {plan.samples} for each reply that is rejected.")
-        asked.ask(collector, greedy, None)
+        asked.ask(runner, greedy, None)
         rejected = {
             item.id
-            for item, attempts in _attempts(collector, problems, greedy, referee)
+            for item, attempts in _attempts(runner, problems, greedy, referee)
             if attempts[0].fault not in (None, "ungraded")
         }
-        if further := collector.count_missing(list(map(str, sampled)), rejected):
+        if further := runner.count_missing(list(map(str, sampled)), rejected):
             tell(f"Rejected: {len(rejected):,}. Calls to make: {further:,}.")
-            asked.ask(collector, sampled, rejected)
+            asked.ask(runner, sampled, rejected)
 
-        graded = _attempts(collector, problems, range(plan.samples + 1), referee)
+        graded = _attempts(runner, problems, range(plan.samples + 1), referee)
         summary = _write_traces(folder, graded, plan.samples, lengths, settings)
-        unasked = len(problems) - summary["kept"] - sum(summary["dropped"].values()) - len(collector.failures)
+        unasked = len(problems) - summary["kept"] - sum(summary["dropped"].values()) - len(runner.failures)
         summary |= {
             "pending": unasked,
             "calls": asked.calls,
-            "failed": collector.failed,
+            "failed": runner.failed,
             "teacher_failure": asked.failure if unasked else None,
             "judge_failure": referee.failure if referee and unasked else None,
-            "complete": not unasked and not collector.failures,
+            "complete": not unasked and not runner.failures,
         }
         folder.write_json("summary.json", summary)
     return summary
 
 
 def _attempts(
-    collector: Collector, problems: ProblemSet, numbers: range, referee: Judge | None
+    runner: Runner, problems: ProblemSet, numbers: range, referee: Judge | None
 ) -> Iterator[tuple[Item, list[Attempt]]]:
     """The graded replies of each problem that has its first."""
 
     def responses() -> Iterator[Response]:
-        for item, _ in collector.records("0"):
-            for reply in filter(None, (collector.record(item, str(number)) for number in numbers)):
+        for item, _ in runner.records("0"):
+            for reply in filter(None, (runner.record(item, str(number)) for number in numbers)):
                 # A reply that was cut off is never trained on, so it is not worth a judge's call either.
                 text = reply["text"] if reply["finish_reason"] == "stop" else ""
                 yield Response(item.id, "", problems.benchmark, item.key, text, facts={"item": item, "reply": reply})

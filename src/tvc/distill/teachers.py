@@ -11,23 +11,23 @@ from functools import cache, partial
 from itertools import chain, starmap
 from typing import TYPE_CHECKING, Any, Protocol
 
-from tvc.chains import Lengths
-from tvc.cluster import Cluster
-from tvc.collector import Collector, fixed_settings
-from tvc.datasets.problems import Item
-from tvc.distill.plan import TeacherOptions
-from tvc.endpoint import Endpoint, Reply, user_message
-from tvc.errors import InputError
-from tvc.jobs import Job
+from tvc.core.errors import InputError
+from tvc.core.prompts import word
+from tvc.core.storage import Record
+from tvc.core.thinking import with_thinking
+from tvc.data.problems import Item
+from tvc.distill.options import TeacherOptions
+from tvc.engine.coroutines import Coroutine
+from tvc.engine.remote.endpoint import Endpoint, Reply, user_message
 from tvc.options import DEFAULT_MAX_NEW_TOKENS, Options
 from tvc.policy import Policy
-from tvc.prompts import word
-from tvc.runs import Record
-from tvc.thinking import with_thinking
+from tvc.runs.chains import Lengths
+from tvc.runs.cluster import Cluster
+from tvc.runs.runner import Runner, fixed_settings
 
 if TYPE_CHECKING:
-    from tvc.model import Model
-    from tvc.models.layout import Layout
+    from tvc.inference.model import Model
+    from tvc.models.renderer import Renderer
 
 
 class Teacher(Protocol):
@@ -39,7 +39,7 @@ class Teacher(Protocol):
     @property
     def failure(self) -> str | None: ...
 
-    def ask(self, collector: Collector, attempts: range, ids: Collection[str] | None) -> None: ...
+    def ask(self, runner: Runner, attempts: range, ids: Collection[str] | None) -> None: ...
 
 
 def _at(options: Options, attempt: int) -> Options:
@@ -71,17 +71,17 @@ class RemoteTeacher:
     def failure(self) -> str | None:
         return self._endpoint.failure
 
-    def ask(self, collector: Collector, attempts: range, ids: Collection[str] | None) -> None:
+    def ask(self, runner: Runner, attempts: range, ids: Collection[str] | None) -> None:
         def call(work: tuple[Item, str, Callable[[], list[Record]]]) -> None:
             item, attempt, messages = work
             try:
                 # Streamed, because some teachers take nothing else and a long silence gets a connection closed.
                 reply = self._endpoint.complete(messages(), stream=True, **self._settings(int(attempt)))
             except InputError as error:
-                collector.fail(item, error)
+                runner.fail(item, error)
                 return
             if reply:
-                collector.store(item, attempt, asdict(reply))
+                runner.store(item, attempt, asdict(reply))
 
         def calls(item: Item, names: list[str]) -> list[tuple[Item, str, Callable[[], list[Record]]]]:
             once, lock = cache(partial(self._messages, item)), threading.Lock()
@@ -92,8 +92,8 @@ class RemoteTeacher:
 
             return [(item, name, messages) for name in names]
 
-        self._endpoint.has_answered |= collector.has_records
-        with collector.pending(list(map(str, attempts)), ids) as pending:
+        self._endpoint.has_answered |= runner.has_records
+        with runner.pending(list(map(str, attempts)), ids) as pending:
             self._endpoint.each(call, chain.from_iterable(starmap(calls, pending)), self._concurrency)
 
     def _messages(self, item: Item) -> list[Record]:
@@ -123,17 +123,17 @@ class LocalTeacher:
         self.calls = 0
         self.failure: str | None = None
 
-    def ask(self, collector: Collector, attempts: range, ids: Collection[str] | None) -> None:
+    def ask(self, runner: Runner, attempts: range, ids: Collection[str] | None) -> None:
         tasks = {str(attempt): partial(_reply, attempt) for attempt in attempts}
         options, left = _at(self._options, attempts.start), self._max_calls - self.calls
-        self.calls += collector.collect(self._model, self._cluster, tasks, ids=ids, options=options, most=left)
-        if self.calls >= self._max_calls and collector.count_missing(tasks, ids):
+        self.calls += runner.collect(self._model, self._cluster, tasks, ids=ids, options=options, most=left)
+        if self.calls >= self._max_calls and runner.count_missing(tasks, ids):
             self.failure = f"--max-calls {self._max_calls} was reached"
 
 
-def _reply(attempt: int, model: "Model", layout: "Layout") -> Job[Record]:
-    from tvc.reasoner import Reasoner
+def _reply(attempt: int, model: "Model", renderer: "Renderer") -> Coroutine[Record]:
+    from tvc.inference.reasoner import Reasoner
 
-    trace = yield from Reasoner(model.engine, layout, Policy(), attempt).run()
+    trace = yield from Reasoner(model.engine, renderer, Policy(), attempt).run()
     text = with_thinking(trace.reasoning, trace.content)
     return asdict(Reply(text, trace.finish_reason, trace.prompt_tokens, trace.completion_tokens))

@@ -26,7 +26,7 @@ def attention_shape(config: Any) -> AttentionShape:
     return AttentionShape(layers, config.num_attention_heads, config.num_key_value_heads, head_dim)
 
 
-class Decoder:
+class FusedDecoder:
     def __init__(self, model: Any, rope_axes: list[int], kernels: Kernels) -> None:
         """Takes the weights out of `model`, a `transformers` model, which cannot be used afterwards."""
         language_model = model.get_decoder()

@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
+from tvc.core.errors import InputError
 from tvc.engine.kernels import Kernels
 from tvc.engine.local import LocalEngine
-from tvc.errors import InputError
 from tvc.models.family import Family
 from tvc.options import ModelOptions
 

@@ -8,8 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch.nn.attention import sdpa_kernel
 
-from tvc.context import View
-from tvc.images import Picture
+from tvc.core.context import View
+from tvc.core.images import Picture
 from tvc.models.family import Family, Grid, Vision
 from tvc.models.packed import ATTENTION_BACKENDS
 

@@ -6,32 +6,31 @@ from typing import Any
 import numpy as np
 import torch
 
-from tvc.context import View
+from tvc.core.context import Signal, View
 from tvc.engine.protocol import Continuation, Request
 from tvc.engine.scheduler import Sequence
 from tvc.models.family import Family
 from tvc.models.flat import flatten
 from tvc.models.language import is_recurrent
-from tvc.policy.triggers import Signal
 
 
 class Generation(Sequence):
     def __init__(self, request: Request, family: Family) -> None:
         flat = flatten(request.context, family)
-        super().__init__(flat.keys.tolist())
+        super().__init__(flat.content_ids.tolist())
         self.request = request
         self.continuation = Continuation()
         self.readers = 0
         self.ids = array("q", flat.ids.tobytes())
         self.positions = array("q", flat.positions.tobytes())  # three rotary axes a token
         self.views = flat.views
-        self.cells = np.flatnonzero(flat.keys < 0)  # the indices of all image cells
-        self.blocks = flat.blocks
+        self.cells = np.flatnonzero(flat.content_ids < 0)  # the indices of all image cells
+        self.bidirectional = flat.bidirectional
         self.shares_pages = not is_recurrent(family.text_config)  # pages hold no recurrent state
         self.recurrent_state: Any = None
         self.signals: frozenset[Signal] = frozenset()
         self.queries: list[torch.Tensor] = []  # put by for the signal `attention`
-        self.draft: list[int] = []  # guessed tokens after `ids`, for one pass
+        self.proposal: list[int] = []  # guessed tokens after `ids`, for one pass
         self._next_position = int(flat.positions.max()) + 1
         if request.probe:
             self.outputs = request.probe.tokens
@@ -41,9 +40,9 @@ class Generation(Sequence):
         return [(view, indices) for view, indices in self.views if start <= indices[-1] and indices[0] < stop]
 
     def inputs(self, start: int, stop: int) -> tuple["array[int]", "array[int]"]:
-        """(ids, positions) of a chunk. Only a chunk that runs to the end can have a draft."""
+        """(ids, positions) of a chunk. Only a chunk that runs to the end can have a proposal."""
         ids, positions = self.ids[start:stop], self.positions[3 * start : 3 * stop]
-        for ahead, token in enumerate(self.draft):
+        for ahead, token in enumerate(self.proposal):
             ids.append(token)
             positions.extend([self._next_position + ahead] * 3)
         return ids, positions
@@ -51,6 +50,6 @@ class Generation(Sequence):
     def append(self, token: int) -> None:
         self.continuation.ids.append(token)
         self.ids.append(token)
-        self.keys.append(token)
+        self.content_ids.append(token)
         self.positions.extend([self._next_position] * 3)
         self._next_position += 1

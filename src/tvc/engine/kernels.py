@@ -48,7 +48,7 @@ class Kernels(Protocol):
     max_batch: int
     max_step_tokens: int
     free_rows: int  # a pass costs as much as the arithmetic of so many tokens before it computes any
-    max_draft_rows: int  # drafts fill a pass up to so many tokens
+    max_proposal_rows: int  # proposals fill a pass up to so many tokens
     fixed_shape_decode: bool  # whether decoding runs as captured graphs
 
     def active(self) -> AbstractContextManager[object]:

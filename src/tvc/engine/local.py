@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from tvc.context import View
+from tvc.core.context import Signal, View
+from tvc.core.errors import EncoderFailure, InputError, first_line
 from tvc.engine.batch import Batch, build_batch, count_outputs, take_rows
 from tvc.engine.cuda.ahead import PassAhead
 from tvc.engine.cuda.graphs import GraphedDecode, Output
-from tvc.engine.decoder import Decoder, attention_shape
+from tvc.engine.decoder import FusedDecoder, attention_shape
 from tvc.engine.features import FeatureCache
 from tvc.engine.generation import Generation
 from tvc.engine.kernels import Kernels
@@ -25,14 +26,12 @@ from tvc.engine.sampler import NOT_FINITE, sample
 from tvc.engine.scheduler import Chunk, Scheduler
 from tvc.engine.signals import ShareMeter, record_margins
 from tvc.engine.speculator import Speculator
-from tvc.engine.stock import StockDecoder
-from tvc.errors import EncoderFailure, InputError, first_line
+from tvc.engine.transformers_decoder import TransformersDecoder
 from tvc.models.family import Family
-from tvc.models.language import fits_tuned_decoder
-from tvc.policy.triggers import Signal
+from tvc.models.language import fits_fused_decoder
 
 _HOST_IDLE_TOKENS = 4096
-_STOCK_MAX_BATCH = 64  # each sequence may hold a recurrent state, outside the cache
+_TRANSFORMERS_MAX_BATCH = 64  # each sequence may hold a recurrent state, outside the cache
 
 
 @dataclass
@@ -60,17 +59,19 @@ class LocalEngine:
         self._device = kernels.device
         self._on_device = kernels.active
         self._shape = shape = attention_shape(family.text_config)
-        tuned = fits_tuned_decoder(family.text_config) and kernels.gpus <= 1
-        self._decoder: Decoder | StockDecoder = (
-            Decoder(model, family.rope_axes(shape.head_dim // 2), kernels)
-            if tuned
-            else StockDecoder(family, model, kernels)
+        is_fused = fits_fused_decoder(family.text_config) and kernels.gpus <= 1
+        self._decoder: FusedDecoder | TransformersDecoder = (
+            FusedDecoder(model, family.rope_axes(shape.head_dim // 2), kernels)
+            if is_fused
+            else TransformersDecoder(family, model, kernels)
         )
         vision = family.vision(model)
         kernels.adopt(torch.nn.ModuleList(vision))
         self.features = FeatureCache(family, vision)
 
-        self.max_batch = max_batch or (kernels.max_batch if tuned else min(kernels.max_batch, _STOCK_MAX_BATCH))
+        self.max_batch = max_batch or (
+            kernels.max_batch if is_fused else min(kernels.max_batch, _TRANSFORMERS_MAX_BATCH)
+        )
         token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * kernels.dtype.itemsize
         wanted = min(self.max_batch * family.context_length, cache_tokens or kernels.spare_bytes() // token_bytes)
         pages = pages_for(wanted)
@@ -80,9 +81,9 @@ class LocalEngine:
         pool = PagePool(pages, idle_allowance=pages if self._device.type == "cuda" else pages_for(_HOST_IDLE_TOKENS))
         self.scheduler = Scheduler[Generation](pool, self.max_batch, max(kernels.max_step_tokens, self.max_batch))
         self._graphs = self._ahead = None
-        most_rows = min(kernels.max_draft_rows, self.max_batch if kernels.fixed_shape_decode else sys.maxsize)
-        self._speculator = Speculator(self.scheduler, kernels.free_rows, most_rows if tuned and speculate else 0)
-        if tuned and kernels.fixed_shape_decode:
+        most_rows = min(kernels.max_proposal_rows, self.max_batch if kernels.fixed_shape_decode else sys.maxsize)
+        self._speculator = Speculator(self.scheduler, kernels.free_rows, most_rows if is_fused and speculate else 0)
+        if is_fused and kernels.fixed_shape_decode:
             self._graphs = GraphedDecode(self._forward, self._device, self.max_batch, self.context_length, pages)
             self._ahead = PassAhead(self.scheduler, self._graphs, self.features)
 
@@ -165,15 +166,15 @@ class LocalEngine:
             logits, queries = self._forward(batch.to(self._device))
         if any(generation.signals for generation in ready):
             self._shares.record(chunks, batch, queries)
-        drafted = sum(len(generation.draft) for generation in ready)
+        drafted = sum(len(generation.proposal) for generation in ready)
         self.work.steps += 1
         self.work.tokens += len(batch.token_ids) - drafted
         self.work.drafted += drafted
         return logits, ready
 
     def _sample(self, logits: torch.Tensor, ready: list[Generation]) -> None:
-        """A token for each sequence, and then another for each whose draft held that very token, and so on."""
-        rows = list(accumulate((1 + len(generation.draft) for generation in ready[:-1]), initial=0))
+        """A token for each sequence, and then another for each whose proposal held that very token, and so on."""
+        rows = list(accumulate((1 + len(generation.proposal) for generation in ready[:-1]), initial=0))
         while ready:
             own = take_rows(logits, rows)
             record_margins(own, ready)

@@ -6,9 +6,8 @@ from typing import Literal, Protocol
 
 import torch
 
-from tvc.context import Context, View
-from tvc.jobs import Job
-from tvc.policy.triggers import Signal
+from tvc.core.context import Context, Signal, View
+from tvc.engine.coroutines import Coroutine
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Engine(Protocol):
         """[cells, D] features of an image."""
 
 
-def observe(engine: Engine, context: Context, probe: Probe) -> Job[Observation]:
+def observe(engine: Engine, context: Context, probe: Probe) -> Coroutine[Observation]:
     with engine.generate(Request(context, 0, probe=probe)) as continuation:
         while not continuation.ended:
             if continuation.failure:

@@ -10,13 +10,13 @@ from tvc.engine.pages import PAGE_TOKENS, PagePool, pages_for
 
 
 class Sequence:
-    """Prefill and decoding are one thing here: `cached` catching up with `len(keys)`."""
+    """Prefill and decoding are one thing here: `cached` catching up with `len(content_ids)`."""
 
-    def __init__(self, keys: Iterable[int]) -> None:
-        self.keys = array("q", keys)  # a text token's id; for an image cell, a hash of what it shows
+    def __init__(self, content_ids: Iterable[int]) -> None:
+        self.content_ids = array("q", content_ids)  # a text token's id; for an image cell, a hash of what it shows
         self.cached = 0
         self.outputs = 1  # tokens at the end whose output is wanted, so that the cache cannot stand in for them
-        self.blocks: list[range] = []  # of tokens that see one another, so that a pass must not end inside one
+        self.bidirectional: list[range] = []  # of tokens that see one another, so that a pass must not end inside one
         self.shares_pages = True
         self.pages = array("i")
         self._hashes = [b""]
@@ -25,7 +25,7 @@ class Sequence:
         """Identifies all tokens up to the end of the sequence's `page`-th page."""
         while len(self._hashes) <= page + 1:
             start = (len(self._hashes) - 1) * PAGE_TOKENS
-            content = self._hashes[-1] + self.keys[start : start + PAGE_TOKENS].tobytes()
+            content = self._hashes[-1] + self.content_ids[start : start + PAGE_TOKENS].tobytes()
             self._hashes.append(hashlib.blake2b(content, digest_size=16).digest())
         return self._hashes[page + 1]
 
@@ -97,9 +97,13 @@ class Scheduler(Generic[S]):
 
     def room_ahead(self, sequence: S, tokens: int) -> int:
         """How many of `tokens` guessed ones have a place in the cache. Nobody gives up a page for a guess."""
-        while len(sequence.pages) < pages_for(len(sequence.keys) + tokens) and self.pool.available and not self.waiting:
+        while (
+            len(sequence.pages) < pages_for(len(sequence.content_ids) + tokens)
+            and self.pool.available
+            and not self.waiting
+        ):
             sequence.pages.append(self.pool.allocate())
-        return min(tokens, len(sequence.pages) * PAGE_TOKENS - len(sequence.keys))
+        return min(tokens, len(sequence.pages) * PAGE_TOKENS - len(sequence.content_ids))
 
     def confirm(self, sequence: S) -> None:
         """The token that was computed after the cached tokens has become a key."""
@@ -107,14 +111,16 @@ class Scheduler(Generic[S]):
 
     def trim(self, sequence: S) -> None:
         """Give back the pages that were taken for wrong guesses."""
-        while len(sequence.pages) > pages_for(len(sequence.keys)):
+        while len(sequence.pages) > pages_for(len(sequence.content_ids)):
             self.pool.release([sequence.pages.pop()])
 
     def _admit(self) -> bool:
         if not self.waiting or len(self.running) >= self._max_batch:
             return False
         sequence = self.waiting[0]
-        for index in range((len(sequence.keys) - sequence.outputs) // PAGE_TOKENS if sequence.shares_pages else 0):
+        for index in range(
+            (len(sequence.content_ids) - sequence.outputs) // PAGE_TOKENS if sequence.shares_pages else 0
+        ):
             page = self.pool.share(sequence.prefix_hash(index))
             if page is None:
                 break
@@ -127,7 +133,7 @@ class Scheduler(Generic[S]):
         return True
 
     def _grow(self, sequence: S, ahead: int = 0) -> bool:
-        missing = pages_for(len(sequence.keys) + ahead) - len(sequence.pages)
+        missing = pages_for(len(sequence.content_ids) + ahead) - len(sequence.pages)
         if missing > self.pool.available:
             return False
         for _ in range(missing):
@@ -136,8 +142,10 @@ class Scheduler(Generic[S]):
 
     def _advance(self, sequence: S, budget: int) -> Chunk[S]:
         start = sequence.cached
-        stop = min(len(sequence.keys), start + budget)
-        sequence.cached = next((block.stop for block in sequence.blocks if block.start < stop < block.stop), stop)
+        stop = min(len(sequence.content_ids), start + budget)
+        sequence.cached = next(
+            (block.stop for block in sequence.bidirectional if block.start < stop < block.stop), stop
+        )
         for index in range(start // PAGE_TOKENS, sequence.cached // PAGE_TOKENS if sequence.shares_pages else 0):
             self.pool.publish(sequence.pages[index], sequence.prefix_hash(index))
         return Chunk(sequence, start, sequence.cached)

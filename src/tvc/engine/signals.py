@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from tvc.core.context import SHARE_TOKENS
 from tvc.engine.batch import Batch, take_rows
 from tvc.engine.generation import Generation
 from tvc.engine.kernels import AttentionShape, KeyCache
@@ -12,7 +13,6 @@ from tvc.engine.pages import pages_for
 from tvc.engine.sampler import likeliest
 from tvc.engine.scheduler import Chunk
 from tvc.models.language import attending_layers
-from tvc.policy.triggers import SHARE_TOKENS
 
 _LAYERS_SAMPLED = 4
 _TOKEN_STRIDE = 4

@@ -1,1 +1,5 @@
 """Does looking back help? `evaluate` runs policies; `grade` and `compare` score saved responses."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -4,12 +4,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from tvc.datasets.problems import ProblemSet
-from tvc.errors import InputError
+from tvc.core.errors import InputError
+from tvc.core.storage import Journal, Record
+from tvc.data.problems import ProblemSet
 from tvc.evaluate.scoreboard import Arm
-from tvc.report.html import cut_at_looks, image_uri, render
-from tvc.report.plots import intervals, svg_uri
-from tvc.runs import Journal, Record
+from tvc.runs.report.html import cut_at_looks, image_uri, render
+from tvc.runs.report.plots import intervals, svg_uri
 
 SHOWN_EACH_WAY = 12
 
@@ -63,7 +63,7 @@ def _flipped(arm: Arm, baseline: Arm) -> dict[str, list[str]]:
 def _side(record: Record) -> Record:
     """A result, with its text cut at each look."""
     offsets = (look["text_offset"] for look in record["looks"])
-    return record | {"stretches": cut_at_looks(record["response"], record["looks"], offsets)}
+    return record | {"segments": cut_at_looks(record["response"], record["looks"], offsets)}
 
 
 def _plots(summary: Record) -> list[str]:

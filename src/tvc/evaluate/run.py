@@ -6,24 +6,25 @@ from functools import partial
 from itertools import starmap
 from typing import Any
 
-from tvc.cluster import open_cluster
-from tvc.collector import Collector, fixed_settings
-from tvc.datasets.problems import Item, ProblemSet
-from tvc.datasets.responses import Response
-from tvc.datasets.source import Data, DataOptions, DataPath
+from tvc.core.storage import Journal, Record, json_line, replacing
+from tvc.core.trace import Trace
+from tvc.data.problems import Item, ProblemSet
+from tvc.data.responses import Response
+from tvc.data.source import Data, DataOptions, DataPath
+from tvc.engine.coroutines import Coroutine
 from tvc.evaluate.flips import write_report
 from tvc.evaluate.scoreboard import Arm, findings, summarise
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.key import Verdict
-from tvc.jobs import Job
-from tvc.model import Model
-from tvc.models.layout import Layout
+from tvc.inference.model import Model
+from tvc.inference.reasoner import Reasoner
+from tvc.models.renderer import Renderer
 from tvc.options import ClusterOptions
 from tvc.policy import Policy
-from tvc.reasoner import Reasoner
-from tvc.runs import Journal, Record, RunFolder, json_line, replacing
-from tvc.trace import Trace
-from tvc.verdicts import verdict_record, with_verdicts
+from tvc.runs.cluster import open_cluster
+from tvc.runs.folder import RunFolder
+from tvc.runs.runner import Runner, fixed_settings
+from tvc.runs.verdicts import verdict_record, with_verdicts
 
 
 def evaluate(
@@ -61,7 +62,7 @@ def evaluate(
         open_cluster(model, cluster) as workers,
         RunFolder(out, "eval", fixed_settings(model, settings, workers), "traces.jsonl") as folder,
     ):
-        collector = Collector(folder, problems, settings)
+        runner = Runner(folder, problems, settings)
         described = {"model": model.name, "data": problems.name, "benchmark": problems.benchmark.name}
         folder.describe(
             **described,
@@ -74,7 +75,7 @@ def evaluate(
         (folder.path / "summary.json").unlink(missing_ok=True)  # until it is back, the run counts as unfinished
         # Verdicts appear as they are reached. At the end the file is written again, in order and with the judge's.
         results = Journal(folder.path / "results.jsonl")
-        collector.collect(
+        runner.collect(
             model,
             workers,
             {task: partial(_reason, chosen[name], sample) for task, (name, sample) in plan.items()},
@@ -84,26 +85,26 @@ def evaluate(
         referee = Judge(judge, folder.path / "judge.jsonl") if judge and judge.judge else None
         arms = {name: Arm(name) for name in chosen}
         with replacing(results.path) as file:
-            for graded, verdict in with_verdicts(starmap(response, collector.records(*plan)), referee):
+            for graded, verdict in with_verdicts(starmap(response, runner.records(*plan)), referee):
                 arms[graded.policy].add(graded, verdict)
                 file.write(json_line(_result_record(graded, verdict)))
-        summaries = summarise(list(arms.values())) if len(collector.failures) < len(problems) else []
+        summaries = summarise(list(arms.values())) if len(runner.failures) < len(problems) else []
         summary = {
             **described,
             "policies": summaries,
             "findings": findings(summaries) if summaries else [],
-            "failed": collector.failed,
+            "failed": runner.failed,
             "judge_failure": referee.failure if referee else None,
-            "complete": not collector.failures and not any(each["ungraded"] for each in summaries),
-            "seconds": collector.seconds,
+            "complete": not runner.failures and not any(each["ungraded"] for each in summaries),
+            "seconds": runner.seconds,
         }
         folder.write_json("summary.json", summary)
         write_report(folder.path, summary, list(arms.values()), problems, asdict(settings))
     return summary
 
 
-def _reason(policy: Policy, sample: int, model: Model, layout: Layout) -> Job[Record]:
-    trace = yield from Reasoner(model.engine, layout, policy, sample).run()
+def _reason(policy: Policy, sample: int, model: Model, renderer: Renderer) -> Coroutine[Record]:
+    trace = yield from Reasoner(model.engine, renderer, policy, sample).run()
     return {"trace": trace.to_record()}
 
 

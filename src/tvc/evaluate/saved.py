@@ -8,14 +8,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tvc.datasets.responses import Response, read_responses
-from tvc.datasets.source import DataOptions, DataPath
-from tvc.errors import InputError
+from tvc.core.errors import InputError
+from tvc.core.storage import json_line, replacing
+from tvc.data.responses import Response, read_responses
+from tvc.data.source import DataOptions, DataPath
 from tvc.evaluate.scoreboard import Arm, findings, summarise
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.values import tidy
-from tvc.runs import SETTINGS_FILE, json_line, read_settings, replacing
-from tvc.verdicts import verdict_record, with_verdicts
+from tvc.runs.folder import SETTINGS_FILE, read_settings
+from tvc.runs.verdicts import verdict_record, with_verdicts
 
 _RUN_FILES = ("results.jsonl", "traces.jsonl", "judge.jsonl", "settings.json", "summary.json", "report.html")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from tvc.datasets.responses import Response
+from tvc.data.responses import Response
 from tvc.grading.key import Verdict
 from tvc.grading.statistics import estimate_difference, estimate_score, paired_p_value
 

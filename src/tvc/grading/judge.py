@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvc.answers import THINK_CLOSE
-from tvc.endpoint import MAX_CONCURRENCY, Endpoint, check_endpoint
+from tvc.core.answers import THINK_CLOSE
+from tvc.core.checks import check_count
+from tvc.core.storage import Journal
+from tvc.engine.remote.endpoint import MAX_CONCURRENCY, Endpoint, check_endpoint
 from tvc.grading.key import AnswerKey
-from tvc.options import check_count
-from tvc.runs import Journal
 
 _REPLY_CHARACTERS = 6000
 _OPENING_VERDICT = re.compile(r"\W*(correct|incorrect|yes|no|true|false|[10](?=\W*$))\W*(?:$|\n|(?<=[.:,]) )")

@@ -2,9 +2,9 @@
 
 import re
 
-from tvc.answers import ANSWER_MARKER
+from tvc.core.answers import ANSWER_MARKER
+from tvc.core.sentences import split_sentences
 from tvc.grading.values import DECIMAL, NUMBER_WORDS, tidy
-from tvc.sentences import split_sentences
 
 _REACH_CHARACTERS = 1500
 _LONGEST_SUBJECT = 3  # words

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from rapidfuzz.distance import Levenshtein
 
-from tvc.answers import MAX_ANSWER_CHARACTERS, Statement, final_statement
+from tvc.core.answers import MAX_ANSWER_CHARACTERS, Statement, final_statement
+from tvc.core.sentences import is_name
 from tvc.grading.choices import choices_in, picked_letters, right_letters
 from tvc.grading.key import AnswerKey, Verdict
 from tvc.grading.matching import same_answer
@@ -19,7 +20,6 @@ from tvc.grading.prose import (
     yes_or_no,
 )
 from tvc.grading.values import is_prose, read_value, tidy
-from tvc.sentences import is_name
 
 _OPTION_LABEL = re.compile(r"^(?:\([A-H]\)|[A-H][).:]) +(?=\S)")
 _COMPLEMENT = re.compile(r".*(?:\b(?:is|are|was|were)\b|[为是]):? ?(?:an? )?(.+)", re.DOTALL)

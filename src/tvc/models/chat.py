@@ -12,12 +12,12 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, ProcessorMixin
 
-from tvc.answers import THINK_OPEN
-from tvc.context import Tokens
-from tvc.errors import InputError, first_line
+from tvc.core.answers import THINK_OPEN
+from tvc.core.context import Tokens
+from tvc.core.errors import InputError, first_line
+from tvc.core.problem import Turn
+from tvc.core.thinking import THINK_TAG
 from tvc.options import Switch
-from tvc.problem import Turn
-from tvc.thinking import THINK_TAG
 
 # Put inside look-alikes of control tokens while a template is rendered, and taken out again before encoding.
 _GUARD = f"\ufdd0{uuid.uuid4().hex}"

@@ -10,20 +10,20 @@ from huggingface_hub import hf_hub_download, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
-from tvc.errors import InputError, first_line
+from tvc.core.errors import InputError, first_line
 
 # `model_type` in config.json -> the class that knows the family.
 FAMILIES = {
-    "idefics3": "tvc.models.idefics3:Idefics3",
-    "smolvlm": "tvc.models.idefics3:Idefics3",
-    "qwen2_vl": "tvc.models.qwen2_vl:Qwen2VL",
-    "qwen2_5_vl": "tvc.models.qwen2_vl:Qwen2VL",
-    "qwen3_vl": "tvc.models.qwen3_vl:Qwen3VL",
-    "qwen3_vl_moe": "tvc.models.qwen3_vl:Qwen3VL",
-    "qwen3_5": "tvc.models.qwen3_vl:Qwen35",
-    "qwen3_5_moe": "tvc.models.qwen3_vl:Qwen35",
-    "internvl": "tvc.models.internvl:InternVL",
-    "gemma3": "tvc.models.gemma3:Gemma3",
+    "idefics3": "tvc.models.families.idefics3:Idefics3",
+    "smolvlm": "tvc.models.families.idefics3:Idefics3",
+    "qwen2_vl": "tvc.models.families.qwen2_vl:Qwen2VL",
+    "qwen2_5_vl": "tvc.models.families.qwen2_vl:Qwen2VL",
+    "qwen3_vl": "tvc.models.families.qwen3_vl:Qwen3VL",
+    "qwen3_vl_moe": "tvc.models.families.qwen3_vl:Qwen3VL",
+    "qwen3_5": "tvc.models.families.qwen3_vl:Qwen35",
+    "qwen3_5_moe": "tvc.models.families.qwen3_vl:Qwen35",
+    "internvl": "tvc.models.families.internvl:InternVL",
+    "gemma3": "tvc.models.families.gemma3:Gemma3",
 }
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _ABOUT_THE_RUN = ("settings.json", "summary.json")  # in a folder that `train` wrote

@@ -12,14 +12,14 @@ import torch
 from PIL import Image
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from tvc.context import Context, Tokens, View
-from tvc.errors import InputError, first_line
+from tvc.core.context import Context, Tokens, View
+from tvc.core.errors import InputError, first_line
 from tvc.models.chat import Chat
 from tvc.models.checkpoint import FAMILIES, Checkpoint
-from tvc.models.habits import read_habits
 from tvc.models.language import check_supported
+from tvc.models.pooling import average_pool
+from tvc.models.trained import read_trained_defaults
 from tvc.options import Switch
-from tvc.policy.pooling import average_pool
 
 
 @dataclass(frozen=True)
@@ -71,7 +71,7 @@ class Family(ABC):
         check_supported(self.text_config)
         self.context_length: int = self.text_config.max_position_embeddings
         self.chat = Chat(checkpoint.folder)
-        self.habits = read_habits(checkpoint.folder)
+        self.trained = read_trained_defaults(checkpoint.folder)
         self.image_token_id = self.config.image_token_id
         self.placeholder_ids = (self.image_token_id,)
         settings_file = checkpoint.folder / "generation_config.json"
@@ -137,7 +137,7 @@ class Family(ABC):
         return sum(len(self.image_ids(part) if isinstance(part, View) else part) for part in context)
 
     def load_weights(self, dtype: torch.dtype | str) -> Any:
-        """The stock `transformers` model, on the CPU."""
+        """The `transformers` model, on the CPU."""
         self.checkpoint.fetch_weights()
         try:
             loaded: Any = AutoModelForImageTextToText.from_pretrained(
@@ -175,7 +175,7 @@ def open_family(checkpoint: Checkpoint, thinking: Switch = "auto") -> Family:
     """Load everything but the weights."""
     try:
         family = pkgutil.resolve_name(FAMILIES[checkpoint.model_type])(checkpoint)
-        family.chat.choose_thinking(family.habits.thinking if family.habits and thinking == "auto" else thinking)
+        family.chat.choose_thinking(family.trained.thinking if family.trained and thinking == "auto" else thinking)
         return family
     except InputError:
         raise

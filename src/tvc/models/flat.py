@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tvc.context import Context, View
+from tvc.core.context import Context, View
 from tvc.models.family import Family
 
 
@@ -16,10 +16,10 @@ class PlacedView(NamedTuple):
 
 class FlatContext(NamedTuple):
     ids: np.ndarray  # [T]
-    keys: np.ndarray  # [T] the ids, but with a hash of what it shows for each image cell
+    content_ids: np.ndarray  # [T] the ids, but with a hash of what it shows for each image cell
     positions: np.ndarray  # [T, 3] rotary positions; text has the same on each axis
     views: list[PlacedView]
-    blocks: list[range]  # of tokens that all see one another
+    bidirectional: list[range]  # spans of tokens that all see one another
 
 
 def flatten(context: Context, family: Family) -> FlatContext:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from tvc.errors import InputError
+from tvc.core.errors import InputError
 
 _LLAMA_SHAPED = ("llama", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
 _OTHER_SHAPES = ("gemma3_text", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text")
@@ -47,7 +47,7 @@ def is_recurrent(config: Any) -> bool:
     return "linear_attention" in _layer_kinds(config)
 
 
-def fits_tuned_decoder(config: Any) -> bool:
+def fits_fused_decoder(config: Any) -> bool:
     return (
         config.model_type in _LLAMA_SHAPED
         and config.hidden_act == "silu"

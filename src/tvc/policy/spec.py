@@ -6,12 +6,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, get_args
 
-from tvc.errors import InputError, unknown
-from tvc.options import check_count, check_text
-from tvc.policy.own import CLASS_NAME, Own, OwnCompressor, OwnTrigger, instantiate
+from tvc.core.checks import check_count, check_text
+from tvc.core.errors import InputError, unknown
+from tvc.core.trace import Place, Show
+from tvc.policy.custom import CLASS_NAME, Custom, CustomCompressor, CustomTrigger, instantiate
 from tvc.policy.selection import Attended, Compressor, Diverse
 from tvc.policy.triggers import Answer, Attention, Bridge, Every, Margin, Midpoint, Reflection, Trigger
-from tvc.trace import Place, Show
 
 MAX_POOL = 256
 MAX_SPEC_CHARACTERS = 4096
@@ -32,9 +32,9 @@ class Policy:
 
     def __post_init__(self) -> None:
         when = self.when if isinstance(self.when, tuple | list) else (self.when,)
-        object.__setattr__(self, "when", tuple(each if _is_ours(each) else OwnTrigger(each) for each in when))
+        object.__setattr__(self, "when", tuple(each if _is_ours(each) else CustomTrigger(each) for each in when))
         if self.select is not None:
-            object.__setattr__(self, "select", self.select if _is_ours(self.select) else OwnCompressor(self.select))
+            object.__setattr__(self, "select", self.select if _is_ours(self.select) else CustomCompressor(self.select))
             object.__setattr__(self, "pool", 1)
         for name, value, kind in (("place", self.place, Place), ("show", self.show, Show)):
             if value not in get_args(kind):
@@ -62,7 +62,7 @@ class Policy:
     def identity(self) -> str:
         """The string, and for users' own objects what their code and attributes were."""
         parts: list[object] = [*self.when, self.select]
-        return " ".join([str(self), *(part.fingerprint for part in parts if isinstance(part, Own))])
+        return " ".join([str(self), *(part.fingerprint for part in parts if isinstance(part, Custom))])
 
     def __str__(self) -> str:
         """Every setting spelt out, so that the string keeps its meaning if a preset changes."""

@@ -3,9 +3,9 @@
 import re
 from dataclasses import dataclass, field
 from statistics import fmean
-from typing import Literal
 
-Signal = Literal["margin", "attention"]
+from tvc.core.context import Signal
+
 REFLECTION_MARKER = re.compile(
     r"(?:^|[.!?。！？\n])[\s*_#>-]*(?:(?:but|oh|no|okay|ok),? )?"
     r"(?:(?:wait|hmm+|alternatively|actually|hold on|on second thought"
@@ -15,7 +15,6 @@ REFLECTION_MARKER = re.compile(
 )
 # A model that has just looked often opens with another "Wait", or hesitates.
 COOLDOWN_TOKENS = 64
-SHARE_TOKENS = 32  # attention on the image is measured once for so many tokens
 
 
 @dataclass

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from tvc.runs import Record
+from tvc.core.storage import Record
 from tvc.serve.faults import Fault, as_fault
 from tvc.serve.schema import ChatRequest
 from tvc.serve.service import Order, Reply, Service

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable, Sequence
 
+from tvc.core.storage import Record
+from tvc.core.thinking import ThinkingSplitter
+from tvc.core.trace import Look, Trace, split_thinking
+from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Engine
-from tvc.jobs import Job
-from tvc.models.layout import Layout
+from tvc.inference.reasoner import Event, Reasoner
+from tvc.models.renderer import Renderer
 from tvc.policy import Policy
-from tvc.reasoner import Event, Reasoner
-from tvc.runs import Record
-from tvc.thinking import ThinkingSplitter
-from tvc.trace import Look, Trace, split_thinking
 
 
 class StopFinder:
@@ -40,15 +40,15 @@ class StopFinder:
 class Choice:
     """`send` gets each chunk's choice, on the engine's thread."""
 
-    def __init__(self, index: int, layout: Layout, stops: Sequence[str], send: Callable[[Record], None]) -> None:
-        self._index, self._layout, self._send = index, layout, send
-        self._splitter, self._stops = ThinkingSplitter(layout.opens_thinking), StopFinder(stops)
+    def __init__(self, index: int, renderer: Renderer, stops: Sequence[str], send: Callable[[Record], None]) -> None:
+        self._index, self._renderer, self._send = index, renderer, send
+        self._splitter, self._stops = ThinkingSplitter(renderer.opens_thinking), StopFinder(stops)
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self.trace = Trace()
 
-    def write(self, engine: Engine, policy: Policy) -> Job[None]:
-        self._reasoner = Reasoner(engine, self._layout, policy, self._index, self._hear)
+    def write(self, engine: Engine, policy: Policy) -> Coroutine[None]:
+        self._reasoner = Reasoner(engine, self._renderer, policy, self._index, self._hear)
         self.trace = yield from self._reasoner.run()
         reasoning, content = self._splitter.end_turn()
         self._say(reasoning, self._stops.feed(content) + self._stops.flush())

@@ -11,13 +11,13 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tvc.serve.faults import Fault, queue_full
 from tvc.serve.metrics import Metrics
-from tvc.serve.plan import KEY_VARIABLE, Plan, is_loopback
+from tvc.serve.options import KEY_VARIABLE, ServeOptions, is_loopback
 
 _BODY_TIMEOUT_S = 120
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, plan: Plan, capacity: int, metrics: Metrics) -> None:
+    def __init__(self, app: ASGIApp, plan: ServeOptions, capacity: int, metrics: Metrics) -> None:
         self._app, self._key, self._max_body_mib = app, plan.key, plan.max_body_mib
         self._room, self._metrics = capacity, metrics
 

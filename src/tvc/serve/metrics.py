@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from tvc.dispatcher import Dispatcher
+from tvc.engine.dispatcher import Dispatcher
 from tvc.engine.local import LocalEngine
 
 

@@ -11,13 +11,13 @@ import gradio as gr
 from fastapi import FastAPI
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from tvc.images import load_picture, read_file
-from tvc.problem import Problem
-from tvc.report.html import image_uri
+from tvc.core.images import load_picture, read_file
+from tvc.core.problem import Problem
+from tvc.core.trace import Look
+from tvc.runs.report.html import image_uri
 from tvc.serve.faults import Fault, as_fault
 from tvc.serve.service import Order, Reply, Service
 from tvc.serve.shown import what_was_shown
-from tvc.trace import Look
 
 _REDRAW_S = 0.1
 _VISITORS_AT_ONCE = 8
@@ -83,7 +83,7 @@ def add_page(api: FastAPI, service: Service, policy: str) -> ASGIApp:
 
 class _Pane:
     def __init__(self, order: Order, reply: Reply) -> None:
-        self._layout, self._reply = order.layout, reply
+        self._renderer, self._reply = order.renderer, reply
         self._pieces: list[str] = []
 
     async def follow(self) -> None:
@@ -105,7 +105,7 @@ class _Pane:
     def _mark(self, look: Look) -> str:
         images = (
             f'<img alt="What the model was shown" src="{image_uri(each)}">'
-            for each in what_was_shown(self._layout, look)
+            for each in what_was_shown(self._renderer, look)
         )
         return f'<span class="look">{escape(look.describe().capitalize())}{"".join(images)}</span>'
 

@@ -12,11 +12,11 @@ import uvicorn
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp
 
-from tvc.errors import InputError
-from tvc.model import Model
+from tvc.core.errors import InputError
+from tvc.inference.model import Model
 from tvc.serve.app import create_api
 from tvc.serve.gate import Gate
-from tvc.serve.plan import Plan
+from tvc.serve.options import ServeOptions
 from tvc.serve.service import Service
 
 _NO_PAGE = "The web page needs an extra: pip install 'tvc[page]'"
@@ -35,9 +35,11 @@ class _Server(uvicorn.Server):
         await super().shutdown(sockets)
 
 
-def serve(model: Model, plan: Plan | None = None, tell: Callable[[str], object] = print, **options: Any) -> None:
+def serve(
+    model: Model, plan: ServeOptions | None = None, tell: Callable[[str], object] = print, **options: Any
+) -> None:
     """Blocks until SIGINT or SIGTERM. `options` are the defaults for requests, as in `Model.ask`."""
-    plan = plan or Plan()
+    plan = plan or ServeOptions()
     with open_server(model, plan, options) as (server, listener):
         host, port = listener.getsockname()[:2]
         url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
@@ -49,7 +51,9 @@ def serve(model: Model, plan: Plan | None = None, tell: Callable[[str], object] 
 
 
 @contextmanager
-def open_server(model: Model, plan: Plan, options: dict[str, Any]) -> Iterator[tuple[uvicorn.Server, socket.socket]]:
+def open_server(
+    model: Model, plan: ServeOptions, options: dict[str, Any]
+) -> Iterator[tuple[uvicorn.Server, socket.socket]]:
     """The port is taken first, so that a busy one is reported before the weights load. Early clients wait."""
     try:
         family = socket.AF_INET6 if ":" in plan.host else socket.AF_INET
@@ -67,11 +71,11 @@ def open_server(model: Model, plan: Plan, options: dict[str, Any]) -> Iterator[t
         yield _Server(uvicorn.Config(gated, timeout_keep_alive=75, **settings), service), listener
 
 
-def _has_page(plan: Plan) -> bool:
+def _has_page(plan: ServeOptions) -> bool:
     return plan.page and importlib.util.find_spec("gradio") is not None
 
 
-def _with_page(service: Service, plan: Plan) -> ASGIApp:
+def _with_page(service: Service, plan: ServeOptions) -> ASGIApp:
     api = create_api(service)
     if not _has_page(plan):
         api.add_route("/", lambda _: PlainTextResponse(f"The API is at /v1. {_NO_PAGE * plan.page}"))

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from tvc.errors import InputError
-from tvc.images import MAX_PIXELS, Picture, load_picture
-from tvc.problem import MAX_IMAGES, Problem, Turn
+from tvc.core.errors import InputError
+from tvc.core.images import MAX_PIXELS, Picture, load_picture
+from tvc.core.problem import MAX_IMAGES, Problem, Turn
 
 MAX_CHOICES = 128
 MAX_MESSAGES = MAX_PARTS = 1024

@@ -9,33 +9,33 @@ from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakSet
 
-from tvc.dispatcher import Dispatcher
+from tvc.core.errors import InputError
+from tvc.core.problem import Problem
+from tvc.core.storage import Record
+from tvc.engine.coroutines import Coroutine, gather
+from tvc.engine.dispatcher import Dispatcher
 from tvc.engine.protocol import Engine
-from tvc.errors import InputError
-from tvc.jobs import Job, gather
-from tvc.model import Model
-from tvc.models.layout import Layout
+from tvc.inference.model import Model
+from tvc.models.renderer import Renderer
 from tvc.policy import Policy
-from tvc.problem import Problem
-from tvc.runs import Record
 from tvc.serve.choice import Choice
 from tvc.serve.faults import Fault, queue_full
 from tvc.serve.metrics import Metrics
-from tvc.serve.plan import Plan
+from tvc.serve.options import ServeOptions
 
 _READERS = 4  # threads that decode images, each of which may hold the largest allowed
 
 
 @dataclass(frozen=True)
 class Order:
-    layout: Layout
+    renderer: Renderer
     policy: Policy
     count: int = 1
     stops: Sequence[str] = ()
 
 
 class Service:
-    def __init__(self, model: Model, plan: Plan, defaults: dict[str, Any]) -> None:
+    def __init__(self, model: Model, plan: ServeOptions, defaults: dict[str, Any]) -> None:
         """`defaults` are keywords of `Options`, for requests that do not set them."""
         self.model, self.name = model, plan.name or model.name
         self._policy, self._defaults = model.policy(plan.policy), defaults
@@ -60,7 +60,7 @@ class Service:
         settings = self.model.settle(self._defaults | options)
         if settings.temperature and "seed" not in options and not settings.seed:  # without a seed, a new draw
             settings = replace(settings, seed=secrets.randbits(63))
-        return Order(self.model.lay_out(problem, settings), chosen, count, stops)
+        return Order(self.model.renderer(problem, settings), chosen, count, stops)
 
     def start(self, order: Order, streams: bool) -> "Reply":
         if self.dispatcher.running + self.dispatcher.waiting + order.count > self.capacity:
@@ -89,7 +89,7 @@ class Reply:
         self._loop, self._asked_at = asyncio.get_running_loop(), time.perf_counter()
         self._chunks: asyncio.Queue[Record | None] = asyncio.Queue()
         self._begun = False
-        self.choices = [Choice(index, order.layout, order.stops, self._send) for index in range(order.count)]
+        self.choices = [Choice(index, order.renderer, order.stops, self._send) for index in range(order.count)]
         self._result = service.dispatcher.submit(self._write(service.dispatcher.engine, order), order.count)
         self._result.add_done_callback(lambda _: self._loop.call_soon_threadsafe(self._chunks.put_nowait, None))
 
@@ -109,7 +109,7 @@ class Reply:
     def close(self) -> None:
         self._result.cancel()
 
-    def _write(self, engine: Engine, order: Order) -> Job[None]:
+    def _write(self, engine: Engine, order: Order) -> Coroutine[None]:
         yield from gather(choice.write(engine, order.policy) for choice in self.choices)
         for kind in ("prompt", "completion"):
             self._metrics.tokens.labels(kind).inc(self.usage()[f"{kind}_tokens"])

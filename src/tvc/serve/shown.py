@@ -3,24 +3,24 @@
 import numpy as np
 from PIL import Image
 
+from tvc.core.trace import Look
 from tvc.models.family import Grid
-from tvc.models.layout import Layout
-from tvc.trace import Look
+from tvc.models.renderer import Renderer
 
 _SIDE = 240
 
 
-def what_was_shown(layout: Layout, look: Look) -> list[Image.Image]:
+def what_was_shown(renderer: Renderer, look: Look) -> list[Image.Image]:
     """Pooling is drawn as a mosaic with one patch a token, which the features only resemble. Dropped cells fade."""
     drawn = []
-    for view in layout.views(look.show, look.pool, look.cells):
+    for view in renderer.views(look.show, look.pool, look.cells):
         image = view.picture.pixels().copy()
         image.thumbnail((_SIDE, _SIDE))
         if view.cells:
-            kept = Image.fromarray(_kept(layout.family.grid(view))).resize(image.size, Image.Resampling.NEAREST)
+            kept = Image.fromarray(_kept(renderer.family.grid(view))).resize(image.size, Image.Resampling.NEAREST)
             image = Image.composite(image, Image.blend(image, Image.new("RGB", image.size, "grey"), 0.85), kept)
         elif view.pool > 1:
-            grid = layout.family.grid(view)
+            grid = renderer.family.grid(view)
             cells = (max(1, grid.tile_columns) * grid.width, max(1, grid.tile_rows) * grid.height)
             image = image.resize(cells, Image.Resampling.BOX).resize(image.size, Image.Resampling.NEAREST)
         drawn.append(image)

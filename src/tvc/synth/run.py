@@ -7,21 +7,22 @@ from itertools import accumulate, count, islice
 from random import Random
 from typing import Any, get_args
 
-from tvc.datasets.examples import Example
-from tvc.datasets.source import DataPath
+from tvc.core.checks import check_count
+from tvc.core.progress import progress_bar
+from tvc.core.storage import json_line, replacing
+from tvc.data.examples import Example
+from tvc.data.source import DataPath
 from tvc.grading.key import AnswerKey
-from tvc.options import check_count
-from tvc.progress import progress_bar
-from tvc.runs import RunFolder, json_line, replacing
-from tvc.synth.plan import Plan, Split
+from tvc.runs.folder import RunFolder
+from tvc.synth.options import Split, SynthOptions
 from tvc.synth.scenes import KINDS, Scene, Step
 
 MAX_PROBLEMS = 10_000_000
 
 
-def synth(count: int, out: DataPath, plan: Plan | None = None) -> dict[str, Any]:
+def synth(count: int, out: DataPath, plan: SynthOptions | None = None) -> dict[str, Any]:
     """Write `count` problems to the folder `out`. Images that are already there are not drawn again."""
-    plan = plan or Plan()
+    plan = plan or SynthOptions()
     check_count("count", count, 1, MAX_PROBLEMS)
     fixed = asdict(plan) | {"join": plan.join or None}  # as in a folder that does not name it
     with RunFolder(out, "synth", fixed, "problems.jsonl") as folder:
@@ -57,7 +58,7 @@ def synth(count: int, out: DataPath, plan: Plan | None = None) -> dict[str, Any]
     return {"problems": count, "images": images, "split": plan.split}
 
 
-def _problems(plan: Plan) -> Iterator[tuple[Scene, str, list[Step]]]:
+def _problems(plan: SynthOptions) -> Iterator[tuple[Scene, str, list[Step]]]:
     """(scene, its image's name, a question's steps), for ever."""
     kinds, splits = list(KINDS.values()), get_args(Split)
     for number in count():

@@ -14,8 +14,8 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 
-from tvc.errors import InputError, first_line
-from tvc.train.learner import Learner
+from tvc.core.errors import InputError, first_line
+from tvc.train.trainer import Trainer
 
 KEPT = 2
 _LEARNT_ONLY = StateDictOptions(ignore_frozen_params=True, strict=False)
@@ -25,17 +25,17 @@ def folder_of(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step}"
 
 
-def save(learner: Learner, folder: Path) -> None:
+def save(trainer: Trainer, folder: Path) -> None:
     """Each process writes its own share. Any number of processes can read the whole."""
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         try:
-            distributed.save(_state(learner), checkpoint_id=folder)
+            distributed.save(_state(trainer), checkpoint_id=folder)
         except distributed.CheckpointException as error:
             raise OSError(f"Cannot write the checkpoint {folder}: {_cause(error)}") from None
 
 
-def load(learner: Learner, folder: Path) -> None:
-    state = _state(learner)
+def load(trainer: Trainer, folder: Path) -> None:
+    state = _state(trainer)
     with warnings.catch_warnings(action="ignore", category=UserWarning):
         try:
             distributed.load(state, checkpoint_id=folder)
@@ -44,8 +44,8 @@ def load(learner: Learner, folder: Path) -> None:
                 f"The checkpoint {folder} is damaged ({_cause(error)}); delete it, and run again."
             ) from None
     set_state_dict(
-        learner.student,
-        learner.optimizer,
+        trainer.trainable,
+        trainer.optimizer,
         model_state_dict=state["model"],
         optim_state_dict=state["optimizer"],
         options=_LEARNT_ONLY,
@@ -58,15 +58,15 @@ def prune(run: Path, steps: list[int]) -> None:
         shutil.rmtree(folder)
 
 
-def gather_learnt(learner: Learner) -> dict[str, torch.Tensor]:
+def gather_learnt(trainer: Trainer) -> dict[str, torch.Tensor]:
     """The whole trained weights, on the first process's CPU."""
     options = StateDictOptions(full_state_dict=True, cpu_offload=True, ignore_frozen_params=True)
-    learnt: Any = get_model_state_dict(learner.student, options=options)
+    learnt: Any = get_model_state_dict(trainer.trainable, options=options)
     return learnt
 
 
-def _state(learner: Learner) -> dict[str, Any]:
-    model, optimizer = get_state_dict(learner.student, learner.optimizer, options=_LEARNT_ONLY)
+def _state(trainer: Trainer) -> dict[str, Any]:
+    model, optimizer = get_state_dict(trainer.trainable, trainer.optimizer, options=_LEARNT_ONLY)
     return {"model": model, "optimizer": optimizer}
 
 

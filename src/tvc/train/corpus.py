@@ -11,19 +11,19 @@ from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
-from tvc.context import View
-from tvc.datasets.examples import BadExample, Example, picture_checker, store_image
-from tvc.datasets.source import Data, DataOptions
-from tvc.datasets.traces import read_examples
-from tvc.errors import InputError
-from tvc.images import Picture
+from tvc.core.context import View
+from tvc.core.errors import InputError
+from tvc.core.images import Picture
+from tvc.core.problem import Problem
+from tvc.core.progress import progress_bar
+from tvc.data.examples import BadExample, Example, picture_checker, store_image
+from tvc.data.source import Data, DataOptions
+from tvc.data.traces import read_examples
 from tvc.models.family import Family
 from tvc.models.language import can_lengthen
-from tvc.problem import Problem
-from tvc.progress import progress_bar
-from tvc.train.passages import passages
-from tvc.train.plan import Plan
-from tvc.train.student import Passage
+from tvc.train.options import TrainOptions
+from tvc.train.sequences import sequences
+from tvc.train.trainable import TrainingSequence
 
 # At least `curate`'s longest trace with its question, images and caption.
 _DEFAULT_LENGTHS = (12_288, 32_768)
@@ -32,7 +32,7 @@ _FEWEST_TO_SPLIT, _HELD_OUT_SHARE, _MOST_HELD_OUT = 200, 0.02, 256
 
 
 class Entry(NamedTuple):
-    """One passage in the corpus's file."""
+    """One sequence in the corpus's file."""
 
     offset: int
     tokens: int
@@ -53,17 +53,17 @@ class Corpus:
     most_looks: int = 0
     fingerprint: str = ""  # of all that the model is shown, wherever the files lie
 
-    def read(self, entry: Entry) -> Passage:
+    def read(self, entry: Entry) -> TrainingSequence:
         with self.file.open("rb") as file:
             file.seek(entry.offset)
             return pickle.load(file)  # written by this run, a moment ago
 
 
-def build_corpus(data: Data, reading: DataOptions, family: Family, plan: Plan, scratch: Path) -> Corpus:
+def build_corpus(data: Data, reading: DataOptions, family: Family, plan: TrainOptions, scratch: Path) -> Corpus:
     least, most = _DEFAULT_LENGTHS
     limit = plan.max_length or min(max(family.context_length, least), most)
     corpus = Corpus(
-        scratch / "passages", limit if can_lengthen(family.text_config) else min(limit, family.context_length)
+        scratch / "sequences", limit if can_lengthen(family.text_config) else min(limit, family.context_length)
     )
     with corpus.file.open("wb") as file:
         writer = _Writer(corpus, file, family, plan)
@@ -88,9 +88,9 @@ def _hold_out(corpus: Corpus, subjects: list[bytes]) -> None:
 
 
 class _Writer:
-    def __init__(self, corpus: Corpus, file: IO[bytes], family: Family, plan: Plan) -> None:
+    def __init__(self, corpus: Corpus, file: IO[bytes], family: Family, plan: TrainOptions) -> None:
         self._corpus, self._file = corpus, file
-        self._passages = partial(passages, family, options=plan.options, policy=plan.layout)
+        self._sequences = partial(sequences, family, options=plan.options, policy=plan.look_policy)
         self._pictures, self._longest_token = picture_checker(), family.chat.longest_token
         self._digest = hashlib.sha256()
 
@@ -140,16 +140,16 @@ class _Writer:
                 pictures,
                 example.history,
             )
-        found = [] if huge else self._passages(example, pictures)
-        if huge or any(passage.tokens > corpus.max_length for passage in found):
+        found = [] if huge else self._sequences(example, pictures)
+        if huge or any(sequence.tokens > corpus.max_length for sequence in found):
             corpus.excluded["too_long"] += 1
             return ()
         entries = []
-        for passage in found:
-            entries.append(Entry(self._file.tell(), passage.tokens, passage.supervised))
-            pickle.dump(passage, self._file)
-            shown = [(part.picture.digest, part.pool) if isinstance(part, View) else part for part in passage.context]
-            self._digest.update(repr((shown, passage.targets)).encode())
+        for sequence in found:
+            entries.append(Entry(self._file.tell(), sequence.tokens, sequence.supervised))
+            pickle.dump(sequence, self._file)
+            shown = [(part.picture.digest, part.pool) if isinstance(part, View) else part for part in sequence.context]
+            self._digest.update(repr((shown, sequence.targets)).encode())
         return tuple(entries)
 
     def _with_pictures(

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load, save
 from torch.nn.attention import sdpa_kernel
 
-from tvc.images import Picture
+from tvc.core.images import Picture
 from tvc.models.family import Family, Grid
 from tvc.models.packed import ATTENTION_BACKENDS
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from pathlib import Path
 
-from tvc.report.plots import FAINT, INK, new_plot
-from tvc.runs import Journal, Record, json_line, replacing
+from tvc.core.storage import Journal, Record, json_line, replacing
+from tvc.runs.report.plots import FAINT, INK, new_plot
 from tvc.train import checkpoints
 
 

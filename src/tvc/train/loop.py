@@ -11,15 +11,15 @@ from itertools import islice
 import torch
 from accelerate import Accelerator
 
-from tvc.errors import InputError
-from tvc.progress import progress_bar
-from tvc.runs import Record
+from tvc.core.errors import InputError
+from tvc.core.progress import progress_bar
+from tvc.core.storage import Record
 from tvc.train import checkpoints
 from tvc.train.batches import batches, steps_in_epoch
 from tvc.train.corpus import Corpus, Sample
 from tvc.train.history import History
-from tvc.train.learner import Learner
-from tvc.train.plan import Plan
+from tvc.train.options import TrainOptions
+from tvc.train.trainer import Trainer
 
 _VALIDATE_EVERY_STEPS = 500
 _AT_RISK_S = 120  # more unsaved work than this is saved before the model is written, which could fail
@@ -37,7 +37,7 @@ class _Signalled(Exception):
     pass
 
 
-def learning_rate(plan: Plan, step: int, steps: int) -> float:
+def learning_rate(plan: TrainOptions, step: int, steps: int) -> float:
     """For the `step`-th step, from 1: a linear rise and a cosine's fall. No step is wasted on a rate of zero."""
     assert plan.learning_rate
     rise = math.ceil(plan.warmup * steps)
@@ -47,15 +47,15 @@ def learning_rate(plan: Plan, step: int, steps: int) -> float:
 
 class Loop:
     def __init__(
-        self, accelerator: Accelerator, learner: Learner, corpus: Corpus, plan: Plan, history: History
+        self, accelerator: Accelerator, trainer: Trainer, corpus: Corpus, plan: TrainOptions, history: History
     ) -> None:
-        self._accelerator, self._learner, self._corpus = accelerator, learner, corpus
+        self._accelerator, self._trainer, self._corpus = accelerator, trainer, corpus
         self._plan, self._history = plan, history
 
     def run(self, steps: int) -> None:
         history, accelerator = self._history, self._accelerator
         if history.step:
-            checkpoints.load(self._learner, checkpoints.folder_of(history.folder, history.step))
+            checkpoints.load(self._trainer, checkpoints.folder_of(history.folder, history.step))
         upcoming = islice(batches(self._corpus.training, self._plan.batch_size, self._plan.seed), history.step, steps)
         saved_at = time.monotonic()
         with progress_bar("Training", steps, history.step) as bar:
@@ -84,7 +84,7 @@ class Loop:
         plan, started = self._plan, time.perf_counter()
         torch.manual_seed(hash((plan.seed, step, self._accelerator.process_index)))  # for a model with dropout
         rate = learning_rate(plan, step, steps)
-        loss, norm = self._learner.step(batch, rate, self._check_signals)
+        loss, norm = self._trainer.step(batch, rate, self._check_signals)
         if not math.isfinite(loss + norm):
             saved = self._history.saved_step
             kept = f"the checkpoint of step {saved:,} is kept" if saved else "nothing was saved"
@@ -100,7 +100,7 @@ class Loop:
         epoch, step = steps_in_epoch(len(self._corpus.training), self._plan.batch_size), history.step
         is_due = step == steps or not step % epoch or not step % _VALIDATE_EVERY_STEPS
         if samples and is_due and step not in history.curve("validation_loss")[0]:
-            history.add({"step": step, "validation_loss": self._learner.validate(samples, self._check_signals)})
+            history.add({"step": step, "validation_loss": self._trainer.validate(samples, self._check_signals)})
 
     def _check_signals(self) -> None:
         if self._accelerator.check_trigger():
@@ -109,7 +109,7 @@ class Loop:
     def _save(self) -> None:
         history = self._history
         if history.step > history.saved_step:
-            checkpoints.save(self._learner, checkpoints.folder_of(history.folder, history.step))
+            checkpoints.save(self._trainer, checkpoints.folder_of(history.folder, history.step))
             history.commit()
             self._accelerator.wait_for_everyone()
 

@@ -16,12 +16,12 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list
 
-from tvc.datasets.source import Data, DataOptions, DataPath
+from tvc.core.errors import InputError
+from tvc.data.source import Data, DataOptions, DataPath
 from tvc.engine.devices import choose_device, default_model
-from tvc.errors import InputError
 from tvc.models.checkpoint import find_checkpoint
 from tvc.models.family import Family, open_family
-from tvc.models.habits import Habits
+from tvc.models.trained import TrainedDefaults
 from tvc.policy import Policy, parse_policy
 from tvc.policy.triggers import Bridge
 from tvc.train import checkpoints
@@ -30,13 +30,13 @@ from tvc.train.corpus import Corpus
 from tvc.train.encoded import EncodedImages
 from tvc.train.heap import keeping_freed_memory
 from tvc.train.history import History
-from tvc.train.learner import Learner
 from tvc.train.loop import Diverged, Loop, Stopped, signals_noted
-from tvc.train.plan import Plan, make_plan
+from tvc.train.options import TrainOptions, make_options
 from tvc.train.products import through_onednn
 from tvc.train.storage import SCRATCH, open_folder, prepare, publish
-from tvc.train.student import Student
 from tvc.train.summary import announce, summarise
+from tvc.train.trainable import TrainableModel
+from tvc.train.trainer import Trainer
 from tvc.train.weights import load_trainable, place_frozen
 
 _SMALL_MODEL_WEIGHTS = 10**9
@@ -52,11 +52,11 @@ def train(
     tell: Callable[[str], object] = lambda _: None,
     **settings: Any,
 ) -> dict[str, Any]:
-    """Run, or resume, a training in the folder `out`. `settings` are the fields of `Plan`, and override `recipe`.
+    """Run, or resume, a training in the folder `out`. `settings`, fields of `TrainOptions`, override `recipe`.
 
     Returns what `tvc train --json` prints. Under `torchrun`, all processes but the first return an empty summary.
     """
-    plan, out = make_plan(recipe, settings), Path(out).expanduser().absolute()
+    plan, out = make_options(recipe, settings), Path(out).expanduser().absolute()
     accelerator = _start(plan, out)
     with accelerator.local_main_process_first():
         family = open_family(find_checkpoint(plan.model or default_model(accelerator.device)), plan.thinking)
@@ -73,8 +73,8 @@ def train(
         steps = plan.max_steps or plan.epochs * steps_in_epoch(len(corpus.training), plan.batch_size)
         history = History(out, rows, saves, folder.work if folder else None, accelerator.log)
         policy, failure = _trained_policy(plan, corpus), None
-        plain = not plan.layout.can_look
-        habits = Habits(policy, plan.max_image_tokens, family.chat.thinking, plan.prompt, plan.system, plain)
+        plain = not plan.look_policy.can_look
+        trained = TrainedDefaults(policy, plan.max_image_tokens, family.chat.thinking, plan.prompt, plan.system, plain)
         if history.step < steps or saves:
             if folder:
                 announce(tell, plan, corpus, steps, history.step)
@@ -88,11 +88,11 @@ def train(
                 del model
                 gc.collect()  # its layers refer to themselves
                 if folder:
-                    publish(family, learnt, plan, habits, corpus, out)
+                    publish(family, learnt, plan, trained, corpus, out)
                     history.commit(finished=True)
         if not folder:
             return {}
-        summary = {"model": family.checkpoint.name, "policy": str(habits.policy)} | summarise(history, corpus)
+        summary = {"model": family.checkpoint.name, "policy": str(trained.policy)} | summarise(history, corpus)
         summary |= {"planned_steps": steps, "complete": not failure, "failure": str(failure) if failure else None}
         summary["diverged"] = isinstance(failure, Diverged)
         if not failure:
@@ -102,7 +102,7 @@ def train(
         return summary
 
 
-def _start(plan: Plan, out: Path) -> Accelerator:
+def _start(plan: TrainOptions, out: Path) -> Accelerator:
     if plan.tracker and not importlib.util.find_spec(plan.tracker):
         raise InputError(f"--tracker {plan.tracker} is not installed; run: pip install 'tvc[{plan.tracker}]'")
     device = choose_device(plan.device)
@@ -112,27 +112,27 @@ def _start(plan: Plan, out: Path) -> Accelerator:
     AcceleratorState._reset_state(reset_partial_state=not launched)  # an earlier run here may have had another device
     return Accelerator(
         cpu=device.type == "cpu",
-        mixed_precision="no",  # `Learner` casts, also where the model is sharded
+        mixed_precision="no",  # `Trainer` casts, also where the model is sharded
         log_with=plan.tracker,
         project_dir=out,
         kwargs_handlers=[InitProcessGroupKwargs(timeout=_PATIENCE)],
     )
 
 
-def _settled(plan: Plan, family: Family, model: Any, device: torch.device) -> Plan:
+def _settled(plan: TrainOptions, family: Family, model: Any, device: torch.device) -> TrainOptions:
     """With the defaults that depend on the model and the device."""
     small = sum(weight.numel() for weight in model.get_decoder().parameters()) < _SMALL_MODEL_WEIGHTS
     halves = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
     dtype: Any = plan.model_options.dtype_name
-    habits = family.habits
-    inherited = ("max_image_tokens", "prompt", "system") if habits else ()
-    stays_plain = habits and habits.plain and plan.policy == "auto"
+    trained = family.trained
+    inherited = ("max_image_tokens", "prompt", "system") if trained else ()
+    stays_plain = trained and trained.plain and plan.policy == "auto"
     return replace(
         plan,
-        policy=str(parse_policy("none" if stays_plain else plan.policy, habits.policy if habits else None)),
+        policy=str(parse_policy("none" if stays_plain else plan.policy, trained.policy if trained else None)),
         learning_rate=plan.learning_rate or (1e-4 if small or plan.lora_rank else 2e-5),
         dtype=dtype if dtype != "auto" else "bfloat16" if halves else "float32",
-        **{name: getattr(habits, name) for name in inherited if getattr(plan, name) is None},
+        **{name: getattr(trained, name) for name in inherited if getattr(plan, name) is None},
     )
 
 
@@ -141,7 +141,7 @@ def _learn(
     family: Family,
     model: Any,
     corpus: Corpus,
-    plan: Plan,
+    plan: TrainOptions,
     history: History,
     steps: int,
     cache_bytes: int,
@@ -152,18 +152,18 @@ def _learn(
         through_onednn(model)
     folder = history.folder / SCRATCH / "encoded"
     images = EncodedImages(family, encoder, folder, cache_bytes // accelerator.num_processes)
-    learner = Learner(accelerator, family, Student(family, model), images, corpus, plan, dtype)
+    trainer = Trainer(accelerator, family, TrainableModel(family, model), images, corpus, plan, dtype)
     accelerator.init_trackers("tensorboard" if plan.tracker == "tensorboard" else "tvc")
     try:
-        Loop(accelerator, learner, corpus, plan, history).run(steps)
+        Loop(accelerator, trainer, corpus, plan, history).run(steps)
     finally:
         for tracker in accelerator.trackers:
             tracker.finish()
-    return checkpoints.gather_learnt(learner)
+    return checkpoints.gather_learnt(trainer)
 
 
-def _trained_policy(plan: Plan, corpus: Corpus) -> Policy:
+def _trained_policy(plan: TrainOptions, corpus: Corpus) -> Policy:
     """A model that saw no look keeps the trigger too, and just never writes the bridge."""
-    if not plan.layout.can_look:
+    if not plan.look_policy.can_look:
         return Policy(when=(Bridge(),))
-    return replace(plan.layout, max_looks=max(plan.layout.max_looks, corpus.most_looks))
+    return replace(plan.look_policy, max_looks=max(plan.look_policy.max_looks, corpus.most_looks))

@@ -8,15 +8,15 @@ from typing import Any
 
 import torch
 
-from tvc.datasets.source import Data, DataOptions
-from tvc.errors import InputError
+from tvc.core.errors import InputError
+from tvc.data.source import Data, DataOptions
 from tvc.models.family import Family
-from tvc.models.habits import Habits
-from tvc.runs import RunFolder
+from tvc.models.trained import TrainedDefaults
+from tvc.runs.folder import RunFolder
 from tvc.train import checkpoints
 from tvc.train.corpus import Corpus, build_corpus
 from tvc.train.history import read_saves
-from tvc.train.plan import Plan
+from tvc.train.options import TrainOptions
 from tvc.train.weights import export
 
 # These may change when a run is resumed. `model` and `validation` are compared by content instead.
@@ -24,13 +24,15 @@ _FREE = ("validation", "device", "fsdp", "pass_tokens", "gradient_checkpointing"
 SCRATCH = ".scratch"
 
 
-def open_folder(out: Path, family: Family, plan: Plan) -> RunFolder:
+def open_folder(out: Path, family: Family, plan: TrainOptions) -> RunFolder:
     fixed = {name: value for name, value in asdict(plan).items() if name not in (*_FREE, "learning_rate")}
-    fixed |= {"model": family.checkpoint.identity(), "policy": str(plan.layout)}
+    fixed |= {"model": family.checkpoint.identity(), "policy": str(plan.look_policy)}
     return RunFolder(out, "train", fixed, "saves.jsonl")
 
 
-def prepare(folder: RunFolder, traces: Data, reading: DataOptions, family: Family, model: Any, plan: Plan) -> list[Any]:
+def prepare(
+    folder: RunFolder, traces: Data, reading: DataOptions, family: Family, model: Any, plan: TrainOptions
+) -> list[Any]:
     """[the corpus, the rows and the checkpoints so far, the disk left for encoded images]."""
     scratch = folder.path / SCRATCH
     rows, saves = read_saves(folder.work)
@@ -64,13 +66,18 @@ def prepare(folder: RunFolder, traces: Data, reading: DataOptions, family: Famil
 
 
 def publish(
-    family: Family, learnt: dict[str, torch.Tensor], plan: Plan, habits: Habits, corpus: Corpus, out: Path
+    family: Family,
+    learnt: dict[str, torch.Tensor],
+    plan: TrainOptions,
+    trained: TrainedDefaults,
+    corpus: Corpus,
+    out: Path,
 ) -> None:
     """The configuration comes last, so that a folder that loads is whole."""
     staged = out / SCRATCH / "model"
     shutil.rmtree(staged, ignore_errors=True)
     longest = max(entry.tokens for sample in corpus.training for entry in sample)
-    export(family, learnt, plan.lora_rank, getattr(torch, plan.dtype), habits, longest, staged)
+    export(family, learnt, plan.lora_rank, getattr(torch, plan.dtype), trained, longest, staged)
     shutil.rmtree(out / "adapter", ignore_errors=True)
     for file in sorted(staged.iterdir(), key=lambda file: file.name == "config.json"):
         file.replace(out / file.name)

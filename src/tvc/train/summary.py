@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from tvc.runs import Record
+from tvc.core.storage import Record
 from tvc.train.corpus import Corpus
 from tvc.train.history import History
-from tvc.train.plan import Plan
+from tvc.train.options import TrainOptions
 
 
-def announce(tell: Callable[[str], object], plan: Plan, corpus: Corpus, steps: int, done: int) -> None:
-    policy = plan.layout
+def announce(tell: Callable[[str], object], plan: TrainOptions, corpus: Corpus, steps: int, done: int) -> None:
+    policy = plan.look_policy
     if policy.can_look:
         control = "" if policy.show == "image" else f",show={policy.show}"
         tell(f'Layout: place={policy.place},pool={policy.pool}{control}, after the bridge "{policy.bridge_text}"')

@@ -9,8 +9,8 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.nn.utils.parametrize import register_parametrization
 
 from tvc.models.family import Family
-from tvc.models.habits import Habits
-from tvc.train.student import Student
+from tvc.models.trained import TrainedDefaults
+from tvc.train.trainable import TrainableModel
 
 # What a tokenizer, a processor and a chat template are stored in.
 _COMPANIONS = (
@@ -47,14 +47,14 @@ def load_trainable(family: Family, lora_rank: int) -> tuple[Any, Any]:
     return model, adapted
 
 
-def place(student: Student, device: torch.device, dtype: torch.dtype, sharded: bool) -> None:
+def place(trainable: TrainableModel, device: torch.device, dtype: torch.dtype, sharded: bool) -> None:
     """What learns is held in float32, or small updates would round away.
 
     Sharding goes layer by layer, so that a model larger than one device is never whole on it.
     """
     settings: Any = {"mp_policy": MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)}
     placed: set[torch.nn.Module] = set()
-    for unit in (*student.decoder.layers, student):
+    for unit in (*trainable.decoder.layers, trainable):
         for module in set(unit.modules()) - placed:
             for weight in module.parameters(recurse=False):
                 weight.data = weight.data.to(device, torch.float32 if weight.requires_grad else dtype)
@@ -87,14 +87,14 @@ def export(
     learnt: dict[str, torch.Tensor],
     lora_rank: int,
     dtype: torch.dtype,
-    habits: Habits,
+    trained: TrainedDefaults,
     longest: int,
     folder: Path,
 ) -> None:
     """Put the student's `learnt` weights into a fresh stock model. LoRA is merged, and also kept in `adapter/`."""
     model, adapted = load_trainable(family, lora_rank)
     model.to(dtype)
-    for name, weight in Student(family, model).named_parameters():
+    for name, weight in TrainableModel(family, model).named_parameters():
         if weight.requires_grad:
             weight.data = learnt.pop(name).to(weight.dtype)
     if adapted:
@@ -110,4 +110,4 @@ def export(
     for file in {file for pattern in (*_COMPANIONS, "generation_config.json") for file in source.glob(pattern)}:
         if file.is_file():
             shutil.copyfile(file, folder / file.name)
-    habits.write(folder)
+    trained.write(folder)

@@ -153,7 +153,7 @@ class CpuKernels:
     max_batch = 32
     max_step_tokens = 512
     free_rows = 6
-    max_draft_rows = 512
+    max_proposal_rows = 512
     fixed_shape_decode = False
 
     def __init__(self) -> None:

@@ -26,10 +26,10 @@ class PassAhead:
         fetched, arrival = tokens.to("cpu", non_blocking=True), torch.get_device_module(tokens.device).Event()
         arrival.record()
         for generation in generations:
-            generation.draft = [0]  # holds the unknown token's place
+            generation.proposal = [0]  # holds the unknown token's place
         batch = build_batch([Chunk(each, len(each.ids), len(each.ids) + 1) for each in generations], self._features)
         for generation in generations:
-            generation.draft = []
+            generation.proposal = []
         self._started, (self._logits, _) = generations, self._graphs.run(batch, tokens)
         arrival.synchronize()
         return fetched.tolist()

@@ -39,7 +39,7 @@ class GraphedDecode:
         return len(batch.token_ids) <= self._sizes[-1] and batch.output_rows is None and not batch.image_cells
 
     def run(self, batch: Batch, token_ids: torch.Tensor | None = None) -> Output:
-        """Valid until the next run. Each token of a draft is a row of its own, which sees the cache up to itself.
+        """Valid until the next run. Each token of a proposal is a row of its own, which sees the cache up to itself.
 
         `token_ids`, on the device, replace the batch's.
         """

@@ -58,7 +58,7 @@ class CudaKernels:
     max_step_tokens = 8192
     # Well under where a GPU's arithmetic starts to count, since each drafted token reads the cache for itself.
     free_rows = 16
-    max_draft_rows = 32
+    max_proposal_rows = 32
     fixed_shape_decode = True
 
     def __init__(self, device: torch.device, dtype: torch.dtype, gpus: int = 1) -> None:

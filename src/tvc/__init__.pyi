@@ -1,0 +1,11 @@
+from .core.errors import InputError as InputError
+from .core.problem import Problem as Problem
+from .core.problem import Turn as Turn
+from .core.trace import Cue as Cue
+from .core.trace import Look as Look
+from .core.trace import Trace as Trace
+from .inference.loading import load as load
+from .inference.model import Model as Model
+from .options import Options as Options
+from .policy import Policy as Policy
+from .policy import parse_policy as parse_policy

@@ -1,0 +1,145 @@
+"""Reading images as a person sees them: upright, in RGB, on white."""
+
+import base64
+import hashlib
+import io
+import os
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps, UnidentifiedImageError
+
+from tvc.core.errors import InputError, first_line
+
+MAX_PIXELS = 128_000_000
+MAX_FILE_BYTES = 512 * 2**20
+# An allow-list, because Pillow hands some other formats (EPS) to external programs.
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+
+
+@dataclass(frozen=True)
+class Picture:
+    """An image that is known to decode. Pictures with equal pixels are equal.
+
+    A file stays compressed until its pixels are needed, so that many problems can be open at once.
+    """
+
+    digest: str
+    size: tuple[int, int]
+    name: str = field(compare=False)
+    content: bytes | Path | Image.Image = field(compare=False, repr=False)
+
+    def pixels(self) -> Image.Image:
+        if isinstance(self.content, Image.Image):
+            return self.content
+        return _decode(read_file(self.content) if isinstance(self.content, Path) else self.content, self.name)
+
+    def blank(self) -> "Picture":
+        """A white picture of the same size: the control for what an image's tokens do by their mere presence."""
+        return load_picture(Image.new("RGB", self.size, "white"))
+
+
+def data_url(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"
+
+
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | Picture
+
+
+def load_picture(source: ImageSource, name: str = "in memory", max_pixels: int = MAX_PIXELS) -> Picture:
+    """Read a path, a file's bytes or a Pillow image, or raise `InputError`."""
+    if isinstance(source, Picture):
+        return source
+    content: bytes | Image.Image
+    if isinstance(source, bytes | Image.Image):
+        content = source
+    elif isinstance(source, str | os.PathLike):
+        name, content = repr(os.fspath(source)[:300]), read_file(source)
+    else:
+        raise InputError(f"An image must be a path, bytes or a Pillow image, not {type(source).__name__}.")
+    pixels = _decode(content, name, max_pixels)
+    digest = hashlib.sha256(repr(pixels.size).encode())
+    digest.update(pixels.tobytes())
+    return Picture(digest.hexdigest(), pixels.size, name, content if isinstance(content, bytes) else pixels)
+
+
+def upload_url(content: bytes, name: str) -> str:
+    """A file's pixels as we see them, for a server, which might drop its transparency or its orientation."""
+    pixels, file = _decode(content, name), Image.open(io.BytesIO(content))
+    # A PNG's EXIF can follow its pixels, and asking for it would decode them again.
+    may_turn = b"eXIf" in content if file.format == "PNG" else bool(file.getexif())
+    if file.format in ("PNG", "JPEG") and file.mode == "RGB" and not (may_turn or file.has_transparency_data):
+        return data_url(Image.MIME[file.format], content)
+    if file.format not in ("JPEG", "MPO"):
+        return _png_url(pixels)
+    # A photo would grow tenfold as a PNG. Its EXIF, which can tell where it was taken, stays here.
+    pixels.save(buffer := io.BytesIO(), "JPEG", quality=95, subsampling=0)
+    return data_url("image/jpeg", buffer.getvalue())
+
+
+def picture_url(picture: Picture) -> str:
+    content = picture.content
+    return upload_url(content, picture.name) if isinstance(content, bytes) else _png_url(picture.pixels())
+
+
+def _png_url(pixels: Image.Image) -> str:
+    pixels.save(buffer := io.BytesIO(), "PNG", compress_level=1)
+    return data_url("image/png", buffer.getvalue())
+
+
+def read_file(source: str | os.PathLike[str]) -> bytes:
+    name = os.fspath(source)[:300]
+    if name.startswith(("http://", "https://")):
+        raise InputError(f"Image {name!r} is a URL; download it and pass the file.")
+    try:
+        with Path(source).expanduser().open("rb") as file:
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe
+            content = b"" if size > MAX_FILE_BYTES else file.read(size or MAX_FILE_BYTES + 1)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise InputError(f"Cannot read image {name!r}: {cause}; check the path.") from error
+    if max(size, len(content)) > MAX_FILE_BYTES:
+        raise InputError(f"Image {name!r} is over the limit of {MAX_FILE_BYTES >> 20} MiB; scale it down.")
+    return content
+
+
+def _decode(content: bytes | Image.Image, name: str, max_pixels: int = MAX_PIXELS) -> Image.Image:
+    """`max_pixels` is what earlier images have left of the limit, if they share it."""
+    subject = f"Image {name} is" if max_pixels == MAX_PIXELS else f"With image {name}, the images are"
+    too_large = InputError(f"{subject} over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down.")
+    try:
+        with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+            image = Image.open(io.BytesIO(content), formats=FORMATS) if isinstance(content, bytes) else content
+            if image.width * image.height > max_pixels:
+                raise Image.DecompressionBombError
+            if 0 in image.size:
+                raise ValueError("it has no pixels")
+            # In place saves a copy, but the caller's own image must be left alone.
+            image = ImageOps.exif_transpose(image, in_place=image is not content) or image
+            return _on_white(_eight_bit(image))
+    except Image.DecompressionBombError:
+        raise too_large from None
+    except UnidentifiedImageError:
+        raise InputError(f"Image {name} is not a readable image; use one of {', '.join(FORMATS)}.") from None
+    except Exception as error:  # Pillow's decoders report damage with a dozen kinds of error
+        raise InputError(f"Image {name} is damaged ({first_line(error)}); replace the file.") from error
+
+
+def _eight_bit(image: Image.Image) -> Image.Image:
+    """Scale deep greys, which Pillow's own conversion would clip to white."""
+    if not image.mode.startswith(("I", "F")):
+        return image
+    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
+    darkest, brightest = min(values.min(), 0), values.max()
+    white = next((level for level in (1, 255, 65535) if brightest <= level), brightest)
+    return Image.fromarray(np.rint((values - darkest) * (255 / (white - darkest))).astype(np.uint8))
+
+
+def _on_white(image: Image.Image) -> Image.Image:
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    image.info.clear()
+    return image

@@ -1,0 +1,64 @@
+"""What is asked."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from tvc.core.checks import check_text
+from tvc.core.errors import InputError
+from tvc.core.images import ImageSource, Picture, load_picture
+
+MAX_IMAGES = 64
+ROLES = ("system", "user", "assistant")
+
+Images = ImageSource | Sequence[ImageSource] | None
+
+
+@dataclass(frozen=True)
+class Turn:
+    """A message that came before the question."""
+
+    role: str
+    text: str
+    images: int = 0  # how many of the problem's images, in order, it holds
+    image_offsets: tuple[int, ...] = ()  # where each stands in the text; by default they stand before it
+
+    def around_images(self) -> list[str]:
+        """The text before the first image, between them, and after the last."""
+        cuts = [0, *(self.image_offsets or [0] * self.images)[: self.images], len(self.text)]
+        return [self.text[start:stop] for start, stop in pairwise(cuts)]
+
+
+@dataclass(frozen=True, init=False)
+class Problem:
+    """A question about any number of images. It holds those that the turns of `history` do not."""
+
+    question: str
+    images: tuple[ImageSource, ...]
+    history: tuple[Turn, ...]
+    image_offsets: tuple[int, ...]  # as in a turn
+
+    def __init__(
+        self, question: str, images: Images = None, history: Sequence[Turn] = (), image_offsets: Sequence[int] = ()
+    ) -> None:
+        check_text("question", question)
+        for turn in history:
+            if not isinstance(turn, Turn) or turn.role not in ROLES:
+                raise InputError(f"The history holds {turn!r:.60}; give a tvc.Turn of role {', '.join(ROLES)}.")
+            check_text(f"{turn.role} message", turn.text)
+        check_text("conversation", "".join(turn.text for turn in history))
+        several = isinstance(images, Sequence) and not isinstance(images, str | bytes)
+        sources = () if images is None else tuple(images) if several else (images,)  # type: ignore[arg-type]
+        if not question.strip() and not sources:
+            raise InputError("The question is empty and there is no image; give one or both.")
+        if len(sources) > MAX_IMAGES:
+            raise InputError(f"A problem has {len(sources)} images but the limit is {MAX_IMAGES}; send fewer.")
+        if sum(turn.images for turn in history) > len(sources):
+            raise InputError(f"The history shows more than the {len(sources)} images given; give them all.")
+        object.__setattr__(self, "image_offsets", tuple(image_offsets))
+        object.__setattr__(self, "history", tuple(history))
+        object.__setattr__(self, "question", question)
+        object.__setattr__(self, "images", sources)
+
+    def pictures(self) -> tuple[Picture, ...]:
+        return tuple(load_picture(image) for image in self.images)

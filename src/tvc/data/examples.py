@@ -1,0 +1,97 @@
+"""A worked example for training, and its stored form."""
+
+import hashlib
+import io
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from pathlib import Path
+
+from PIL import Image
+
+from tvc.core.errors import InputError
+from tvc.core.images import Picture, load_picture
+from tvc.core.problem import Turn
+from tvc.core.storage import FORMAT_VERSION, Record, replacing
+from tvc.data.rows import Row
+from tvc.grading.key import AnswerKey
+
+
+@dataclass(frozen=True)
+class Revisit:
+    """A look in a written response. The layout adds the bridge and the images, and then comes the caption."""
+
+    text_offset: int
+    caption: str = ""
+    bridge: str | None = None  # None is the policy's; empty where the response holds its own
+
+
+@dataclass(frozen=True)
+class Example:
+    id: str
+    question: str
+    images: tuple[Path | bytes, ...]
+    response: str
+    key: AnswerKey
+    looks: tuple[Revisit, ...] = ()
+    history: tuple[Turn, ...] = ()  # before the question; it holds the images that the question does not
+    caption: str = ""
+    verified: bool = False
+    finished: bool = True
+
+    def to_record(self, folder: Path) -> Record:
+        """Paths are relative to `folder`, into which images held in a table are written."""
+        optional = {
+            "answer": self.key.golds[0] if len(self.key.golds) == 1 else list(self.key.golds),
+            "caption": self.caption,
+            "history": [{"role": turn.role, "text": turn.text, "images": turn.images} for turn in self.history],
+            "verified": self.verified,
+        }
+        return {
+            "format_version": FORMAT_VERSION,
+            "id": self.id,
+            "question": self.question,
+            "images": [store_image(image, folder) for image in self.images],
+            "response": self.response,
+            "looks": [{name: value for name, value in vars(look).items() if value is not None} for look in self.looks],
+        } | {name: value for name, value in optional.items() if value}
+
+
+class BadExample(InputError):
+    """A row that cannot be trained on. The others still can."""
+
+    def __init__(self, reason: str, row: Row, cause: str) -> None:
+        super().__init__(str(row.error(cause)))
+        self.reason = reason
+
+
+def store_image(image: Path | bytes, folder: Path) -> str:
+    """The image's path from `folder`. One that is held in a table is written there."""
+    if isinstance(image, bytes):
+        kind = (Image.open(io.BytesIO(image)).format or "").lower()
+        path = folder / "images" / f"{hashlib.sha256(image).hexdigest()[:32]}.{kind}"
+        if not path.exists():
+            path.parent.mkdir(exist_ok=True)
+            with replacing(path, binary=True) as file:
+                file.write(image)
+        image = path
+    return Path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve())).as_posix()
+
+
+def picture_checker() -> Callable[[Example | BadExample], tuple[Picture, ...] | InputError]:
+    """Decoding is the only proof that an image can be trained on. A file is decoded once, and is not held."""
+
+    @lru_cache(maxsize=65_536)
+    def on_disk(path: Path) -> Picture:
+        return replace(load_picture(path), content=path.absolute())
+
+    def check(example: Example | BadExample) -> tuple[Picture, ...] | InputError:
+        if isinstance(example, BadExample):
+            return example
+        try:
+            return tuple(on_disk(each) if isinstance(each, Path) else load_picture(each) for each in example.images)
+        except InputError as error:
+            return error
+
+    return check

@@ -1,0 +1,1 @@
+"""File formats, read a row at a time."""

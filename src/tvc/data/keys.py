@@ -1,0 +1,79 @@
+"""A row's id, cluster and answer key. Problems and other tools' responses are read alike."""
+
+import re
+from string import ascii_uppercase
+
+from tvc.data.benchmarks import Benchmark
+from tvc.data.rows import Row
+from tvc.grading.key import AnswerKey, Metric
+
+ID_COLUMNS = ("id", "pid", "sample_index", "question_id", "questionid", "index")
+GOLD_COLUMNS = ("gold", "ground_truth", "answer", "answers", "final_answer", "label")
+CHOICE_COLUMNS = ("choices", "options")
+_MAX_DECIMALS = 100
+
+
+def read_choices(row: Row) -> tuple[str, ...]:
+    listed = row.items(*CHOICE_COLUMNS)
+    if len(listed) == 1 and isinstance(listed[0], str) and not isinstance(row.first(*CHOICE_COLUMNS), list):
+        separator = next((mark for mark in "\n|;" if mark in listed[0]), None)
+        if separator is None or not all(part.strip() for part in listed[0].strip().rstrip(";").split(separator)):
+            raise row.error(f"cannot split the choices {listed[0][:40]!r}; separate them with | or give a list.")
+        listed = listed[0].split(separator)
+    elif len(listed) == 1 and isinstance(listed[0], dict):
+        listed = [text for _, text in sorted(listed[0].items())]
+    if not listed and "a" in row.cells and "b" in row.cells:  # VLMEvalKit's columns A, B, C...
+        for letter in ascii_uppercase.lower():
+            if letter not in row.cells:
+                break
+            listed.append(row.cells[letter])
+    choices = [row.as_text(choice, "a choice") for choice in listed]
+    while choices and not choices[-1]:
+        choices.pop()
+    labels = [
+        re.match(rf"\(?{letter}[).:] +(?=\S)", choice) for letter, choice in zip(ascii_uppercase, choices, strict=False)
+    ]
+    if len(choices) > 1 and all(labels):
+        choices = [choice.partition(" ")[2].strip() for choice in choices]
+    if len(choices) > len(ascii_uppercase):
+        raise row.error(f"{len(choices)} choices, but the limit is 26; give fewer.")
+    return tuple(choices)
+
+
+def read_golds(row: Row) -> tuple[str, ...]:
+    # In any other column "[0, 1]" is an interval, not two answers.
+    column = next((column for column in GOLD_COLUMNS if column in row.cells), "answer")
+    held = row.cells.get(column)
+    listed = column in ("answers", "final_answer") or isinstance(held, list) or str(held).startswith(('["', "['"))
+    cells = row.items(column) if listed else [row.first(column)]
+    golds = tuple(filter(None, (row.as_text(cell, column) for cell in cells)))
+    if row.semicolons and (unclear := next((gold for gold in golds if re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", gold)), "")):
+        raise row.error(f"the answer {unclear} may have a decimal or a thousands comma; write it without a comma.")
+    return golds
+
+
+def read_key(row: Row, benchmark: Benchmark, metric: Metric | None) -> AnswerKey:
+    golds, choices = read_golds(row), read_choices(row)
+    if benchmark.gold_is_option_text and "graded_by" not in row.cells and set(golds) & set(choices):
+        golds = tuple(letter for letter, choice in zip(ascii_uppercase, choices, strict=False) if choice in golds)
+    precision = row.number("precision")
+    if precision is not None and not (precision.is_integer() and precision <= _MAX_DECIMALS):
+        raise row.error(f"precision is {precision:g}; give a number of decimal places, up to {_MAX_DECIMALS}.")
+    tolerance = row.number("error" if benchmark.name == "olympiadbench" and "error" in row.cells else "tolerance")
+    return AnswerKey(
+        golds=golds,
+        question=row.text(*benchmark.question),
+        choices=choices,
+        metric=metric or benchmark.metric,
+        precision=benchmark.precision if precision is None else int(precision),
+        tolerance=benchmark.tolerance if tolerance is None else tolerance,
+    )
+
+
+def read_identity(row: Row, benchmark: Benchmark, number: int) -> tuple[str, str]:
+    """(id, cluster). A row without an id is known by its number."""
+    identifier = re.sub(r"^(\d+)\.0$", r"\1", row.text(*ID_COLUMNS)) or str(number)
+    if benchmark.worst_case and (variant := benchmark.variant(row)):
+        return f"{identifier}-{variant}", identifier
+    seed = identifier.rpartition("-")[0] if benchmark.worst_case else ""
+    return identifier, row.text("cluster") or seed or identifier

@@ -1,0 +1,85 @@
+"""Responses to be graded: a run's own, or another tool's."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from tvc.core.errors import InputError
+from tvc.data.benchmarks import BENCHMARKS, CUSTOM, Benchmark, infer_benchmark
+from tvc.data.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_identity, read_key
+from tvc.data.rows import Row
+from tvc.data.source import DataOptions, DataPath, Source
+from tvc.grading.key import AnswerKey, Verdict
+
+RESPONSE_COLUMNS = ("response", "prediction", "model_answer", "model_output", "output", "completion")
+_ROLES = {
+    "response": RESPONSE_COLUMNS,
+    "gold": GOLD_COLUMNS,
+    "answer": GOLD_COLUMNS,
+    "id": ID_COLUMNS,
+    "question": CUSTOM.question,
+    "choices": CHOICE_COLUMNS,
+    "cluster": ("cluster",),
+    "correct": ("correct",),
+}
+_TRUTH = {"true": 1.0, "yes": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "no": 0.0, "0": 0.0, "0.0": 0.0}
+
+
+@dataclass(frozen=True)
+class Response:
+    id: str
+    cluster: str
+    benchmark: Benchmark
+    key: AnswerKey
+    reply: str
+    finished: bool = True
+    policy: str = ""
+    given: Verdict | None = None  # a verdict to take as it is
+    facts: dict[str, Any] | None = None  # of a run's own response: the fields of `Trace.to_dict`
+
+
+def read_responses(data: DataPath, options: DataOptions, keep_verdicts: bool = False) -> Iterator[Response]:
+    """A `correct` column counts only if `--columns` maps it, or with `keep_verdicts` in a file that tvc wrote."""
+    source = Source(data, options, _ROLES, usual_file="results")
+    taken: set[str] = set()
+    clusters: set[str] = set()
+    number = 0
+    for number, row in enumerate(source, 1):
+        benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower()) or infer_benchmark(row)
+        if benchmark.skips(row):
+            continue
+        identifier, cluster = read_identity(row, benchmark, number)
+        if options.limit:
+            if len(taken) >= options.limit and cluster not in clusters:
+                continue
+            taken.add(identifier)
+            clusters.add(cluster)
+        yield _response(row, identifier, cluster, benchmark, options, "correct" in source.columns, keep_verdicts)
+    if not number:
+        raise InputError(f"{data} has no rows; give a file of responses.")
+
+
+def _response(
+    row: Row, identifier: str, cluster: str, benchmark: Benchmark, options: DataOptions, mapped: bool, keep: bool
+) -> Response:
+    is_ours = {"graded_by", "extracted", "score", "cluster"} <= row.cells.keys()
+    key = read_key(row, benchmark, options.metric or (row.cells.get("metric") if is_ours else None))
+    given = None
+    if keep and is_ours and options.metric in (None, row.cells.get("metric")):
+        given = Verdict(row.cells["extracted"], float(row.cells["score"]), row.cells["graded_by"])
+    elif mapped:
+        if (score := _TRUTH.get(row.text("correct").lower())) is None:
+            raise row.error(f"the verdict is {row.text('correct')[:40]!r}; give true or false.")
+        given = Verdict(None, score, "given")
+    elif not key.golds:
+        raise row.error("no gold answer; fill it in, or map a header with --columns gold=HEADER.")
+    elif row.cells.keys().isdisjoint(RESPONSE_COLUMNS):
+        raise row.error(
+            f"no response (its columns are {', '.join(row.cells)}); map one with --columns response=HEADER."
+        )
+    facts = row.cells if is_ours and "resolved_policy" in row.cells else None
+    reply = row.text("final_reply") if facts else row.text(*RESPONSE_COLUMNS)
+    finished = row.text("finish_reason").lower() not in ("length", "max_tokens", "loop") or bool(
+        facts and facts["cues"]
+    )
+    return Response(identifier, cluster, benchmark, key, reply, finished, row.text("policy"), given, facts)

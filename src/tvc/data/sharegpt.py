@@ -1,0 +1,108 @@
+"""Examples to and from ShareGPT, as LLaMA-Factory reads it."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from tvc.core.problem import Turn
+from tvc.core.storage import Record
+from tvc.core.thinking import with_thinking
+from tvc.data.examples import BadExample, Example, Revisit
+from tvc.data.rows import Row
+from tvc.grading.key import AnswerKey
+from tvc.policy import Policy
+
+IMAGE_MARKER = "<image>"
+CONVERSATION_COLUMNS = ("conversations", "messages")
+FILE_NAME = "sharegpt.json"
+DATASET_INFO = {
+    "tvc": {
+        "file_name": FILE_NAME,
+        "formatting": "sharegpt",
+        "columns": {"messages": "conversations", "images": "images"},
+    }
+}
+_SPEAKERS = {"user": "human", "assistant": "gpt", "system": "system"}
+_ROLES = {name: role for role, speaker in _SPEAKERS.items() for name in (role, speaker)}
+_BRIDGE = f"\n{Policy().bridge_text}"
+
+
+class ShareGpt:
+    def __init__(self, control_tokens: Iterable[str]) -> None:
+        markers = {*control_tokens, IMAGE_MARKER, "<video>", "<audio>"}
+        self._marker_start = re.compile(f"(?={'|'.join(map(re.escape, markers))})(.)")
+
+    def record(self, example: Example, image_paths: list[str]) -> Record:
+        """Each look is its bridge, the images once more, and its caption."""
+        reply, start = "", 0
+        for look in example.looks:
+            bridge = _BRIDGE if look.bridge is None else look.bridge
+            reply += self._as_text(example.response[start : look.text_offset]) + bridge
+            reply += IMAGE_MARKER * len(image_paths) + self._as_text(f"\n{look.caption}" if look.caption else "")
+            start = look.text_offset
+        with_question = len(image_paths) - sum(turn.images for turn in example.history)
+        turns = [
+            (_SPEAKERS[turn.role], IMAGE_MARKER * turn.images + self._as_text(turn.text)) for turn in example.history
+        ]
+        turns.append(("human", IMAGE_MARKER * with_question + self._as_text(example.question)))
+        turns.append(("gpt", reply + self._as_text(example.response[start:])))
+        conversation = [{"from": speaker, "value": text} for speaker, text in turns]
+        images, caption = image_paths * (1 + len(example.looks)), example.looks[0].caption if example.looks else ""
+        return {"id": example.id, "conversations": conversation, "images": images, "caption": self._as_text(caption)}
+
+    def _as_text(self, text: str) -> str:
+        """ShareGPT has no way to escape a marker, so a look-alike gets a space."""
+        return self._marker_start.sub(r"\1 ", text) if "<" in text else text
+
+
+def _without_markers(text: str) -> str:
+    """Images go before the text. Where several stood inside it, their places keep a number."""
+    first, *rest = text.split(IMAGE_MARKER)
+    if len(rest) > 1 and any(between.strip() for between in rest[:-1]):
+        return (first + "".join(f"[image {number}]{after}" for number, after in enumerate(rest, 1))).strip()
+    return (first + "".join(rest)).strip()
+
+
+def from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path | bytes, ...]) -> Example:
+    spoken = [_spoken(row, message) for message in row.items(*CONVERSATION_COLUMNS)]
+    markers = sum(text.count(IMAGE_MARKER) for _, text in spoken)
+    if markers != len(images):
+        raise BadExample("image_markers", row, f"{markers} <image> markers but {len(images)} images; make them agree.")
+    if [role for role, _ in spoken[-2:]] != ["user", "assistant"]:
+        raise BadExample("malformed", row, "it does not end with a user's turn and an assistant's; complete it.")
+    *earlier, (_, reply) = spoken
+    turns = [Turn(role, _without_markers(text), text.count(IMAGE_MARKER)) for role, text in earlier]
+    shown = images[: sum(turn.images for turn in turns)]
+    again = images[len(shown) :]
+    segments = reply.split(IMAGE_MARKER * len(shown)) if again and shown else [reply]
+    if any(turn.images and turn.role != "user" for turn in turns) or again != shown * (len(segments) - 1):
+        raise BadExample("unsupported", row, "an assistant's turn shows an image other than as a look back; remove it.")
+
+    response, looks = "", []
+    caption = row.text("caption")
+    for index in range(len(segments) - 1):
+        segment = segments[index]
+        response += segment.removesuffix(_BRIDGE)
+        captioned = caption and segments[index + 1].startswith(f"\n{caption}")  # as in our own export
+        segments[index + 1] = segments[index + 1].removeprefix(f"\n{caption}" if captioned else "")
+        looks.append(Revisit(len(response), caption if captioned else "", None if segment.endswith(_BRIDGE) else ""))
+    response = response + segments[-1] if looks else with_thinking("", reply)
+    system = [Turn("system", row.text("system"))] if row.text("system") else []
+    history = (*system, *turns[:-1])
+    return Example(identifier, turns[-1].text, shown, response, key, tuple(looks), history, caption)
+
+
+def _spoken(row: Row, message: Any) -> tuple[str, str]:
+    fields = message if isinstance(message, dict) else {}
+    speaker, text = (
+        str(fields.get("from", fields.get("role"))).strip().lower(),
+        fields.get("value", fields.get("content")),
+    )
+    if isinstance(text, list) and all(
+        isinstance(part, dict) and part.get("type") in ("text", "image") for part in text
+    ):
+        text = "".join(IMAGE_MARKER if part["type"] == "image" else str(part.get("text") or "") for part in text)
+    if speaker not in _ROLES or not isinstance(text, str):
+        raise BadExample("unsupported", row, f"the turn {str(message)[:60]!r} is not a user's or an assistant's text.")
+    return _ROLES[speaker], text

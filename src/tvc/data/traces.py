@@ -1,0 +1,114 @@
+"""Reading worked examples: our own `traces.jsonl`, rows with a `response`, and ShareGPT."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from tvc.core.errors import InputError
+from tvc.core.problem import ROLES, Turn
+from tvc.core.storage import FORMAT_VERSION
+from tvc.core.thinking import with_thinking
+from tvc.data.benchmarks import BENCHMARKS, CUSTOM
+from tvc.data.examples import BadExample, Example, Revisit
+from tvc.data.image_cells import IMAGE_COLUMNS, find_image, image_cells
+from tvc.data.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_key
+from tvc.data.problems import with_choices, with_preamble
+from tvc.data.responses import RESPONSE_COLUMNS
+from tvc.data.rows import Row
+from tvc.data.sharegpt import CONVERSATION_COLUMNS, from_sharegpt
+from tvc.data.source import Data, DataOptions, Source
+from tvc.engine.remote.endpoint import NATURAL_ENDS
+from tvc.grading.key import AnswerKey
+
+_ROLES = {
+    "question": CUSTOM.question,
+    "response": RESPONSE_COLUMNS,
+    "answer": GOLD_COLUMNS,
+    "image": IMAGE_COLUMNS,
+    "images": IMAGE_COLUMNS,
+    "id": ID_COLUMNS,
+    "choices": CHOICE_COLUMNS,
+    "caption": ("caption",),
+    "conversations": CONVERSATION_COLUMNS,
+}
+
+
+def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Example | BadExample]]:
+    """(id, the example or what is wrong with it). A folder without a `traces` file is read whole."""
+    source = Source(data, options, _ROLES, usual_file="traces", whole_folder=True)
+    for number, row in enumerate(source, 1):
+        if options.limit and number > options.limit:
+            return
+        if isinstance(version := row.cells.get("format_version"), int) and version > FORMAT_VERSION:
+            raise row.error("written by a newer tvc; upgrade tvc.")
+        if number == 1 and row.cells.keys().isdisjoint((*RESPONSE_COLUMNS, *CONVERSATION_COLUMNS)):
+            raise row.error(f"no response (its columns are {', '.join(row.cells)}); map one with --columns response=X.")
+        identifier = str(row.first(*ID_COLUMNS) if row.first(*ID_COLUMNS) is not None else number)
+        try:
+            benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower(), CUSTOM)
+            key = read_key(row, benchmark, options.metric)
+            images = tuple(find_image(cell, row.source) for cell in image_cells(row))
+            if row.text(*benchmark.preamble) not in key.question:
+                key = replace(key, question=with_preamble(row, benchmark, key.question))
+            read = from_sharegpt if row.first(*CONVERSATION_COLUMNS) else _from_columns
+            example: Example | BadExample = read(row, identifier, key, images)
+        except BadExample as error:
+            example = error
+        except InputError as error:
+            example = BadExample("malformed", row, str(error).removeprefix(str(row.error(""))))
+        yield identifier, example
+
+
+def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path | bytes, ...]) -> Example:
+    ours = "format_version" in row.cells
+    text = row.text(*RESPONSE_COLUMNS)
+    response = (
+        str(row.cells.get("response") or "")
+        if ours
+        else with_thinking(row.text("reasoning", "reasoning_content"), text)
+    )
+    if row.cells.keys().isdisjoint(CUSTOM.question):
+        raise BadExample("malformed", row, "no question column; map one with --columns question=HEADER.")
+    if not text or not (key.question or images):
+        raise BadExample("malformed", row, "no response, or neither a question nor an image; fill it in.")
+    stored_looks, stored_turns = (row.items("looks"), row.items("history")) if ours else ([], [])
+    try:
+        looks = tuple(Revisit(**_with_count(look, "text_offset")) for look in stored_looks)
+        history = tuple(Turn(**_with_count(turn, "images"), image_offsets=()) for turn in stored_turns)
+    except TypeError as error:
+        raise BadExample("malformed", row, f"its looks or history cannot be read ({error}); correct them.") from None
+    if not _is_well_formed(looks, history, len(response), len(images)):
+        raise BadExample("malformed", row, "its looks or history do not fit its text and images; correct them.")
+    system = (Turn("system", row.text("system")),) if row.text("system") else ()
+    return Example(
+        id=identifier,
+        question=with_choices(key.question, key.choices),
+        images=images,
+        response=response,
+        key=key,
+        looks=looks,
+        history=system + history,
+        caption=row.text("caption"),
+        verified=row.cells.get("verified") is True,
+        finished=row.text("finish_reason").lower() in ("", *NATURAL_ENDS),
+    )
+
+
+def _with_count(fields: Any, name: str) -> Any:
+    """Tools that pass records through a table write 12 as 12.0 or as "12"."""
+    count = re.fullmatch(r"([0-9]{1,12})(?:\.0+)?", str({**fields}.get(name)))
+    return {**fields, name: int(count[1])} if count else fields
+
+
+def _is_well_formed(looks: tuple[Revisit, ...], history: tuple[Turn, ...], characters: int, images: int) -> bool:
+    offsets, shown = [look.text_offset for look in looks], [turn.images for turn in history]
+    texts = [*(text for look in looks for text in (look.caption, look.bridge or "")), *(turn.text for turn in history)]
+    return (
+        all(isinstance(text, str) for text in texts)
+        and all(isinstance(number, int) and number >= 0 for number in offsets + shown)
+        and sorted([*offsets, characters]) == [*offsets, characters]
+        and sum(shown) <= images
+        and all(turn.role in ROLES for turn in history)
+    )

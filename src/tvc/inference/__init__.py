@@ -1,0 +1,1 @@
+"""`Model`, and the look-back loop."""

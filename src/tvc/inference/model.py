@@ -1,0 +1,199 @@
+"""The Python API's front door."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import cached_property
+from typing import Any, overload
+
+from tvc.core.errors import InputError
+from tvc.core.problem import Images, Problem
+from tvc.core.trace import Trace
+from tvc.engine.coroutines import Coroutine, gather, run
+from tvc.engine.devices import choose_device, default_model, start_engine
+from tvc.engine.protocol import Engine
+from tvc.inference.reasoner import Event, Reasoner
+from tvc.models.checkpoint import Checkpoint, find_checkpoint
+from tvc.models.family import open_family
+from tvc.models.renderer import Renderer
+from tvc.options import THINKING_MAX_NEW_TOKENS, ModelOptions, Options
+from tvc.policy import Policy, parse_policies, parse_policy
+
+
+class Model:
+    """A vision-language model that can look back. Threads may share one.
+
+    Every method takes `policy` and the fields of `tvc.Options` as keywords.
+    """
+
+    observes = True  # whether its engine answers probes
+
+    def __init__(self, options: ModelOptions, checkpoint: Checkpoint | None = None) -> None:
+        """Reads all but the weights, so that a bad prompt is refused before they are loaded."""
+        self.options = options
+        self.device = choose_device(options.device)
+        self.family = open_family(
+            checkpoint or find_checkpoint(options.model or default_model(self.device)), options.thinking
+        )
+        self.name = self.family.checkpoint.name
+        self.auto = self.family.trained.policy if self.family.trained else None
+        self.family.enlarges &= not self._spares_tiles(self.device.type)
+
+    @cached_property
+    def engine(self) -> Engine:
+        return start_engine(self.family, self.device, self.options)
+
+    @overload
+    def ask(
+        self,
+        images: Images,
+        question: str,
+        *,
+        policy: str | Policy = ...,
+        samples: None = ...,
+        **options: Any,
+    ) -> Trace: ...
+
+    @overload
+    def ask(
+        self, images: Images, question: str, *, policy: str | Policy = ..., samples: int, **options: Any
+    ) -> list[Trace]: ...
+
+    def ask(
+        self,
+        images: Images,
+        question: str,
+        *,
+        policy: str | Policy = "auto",
+        samples: int | None = None,
+        **options: Any,
+    ) -> Trace | list[Trace]:
+        """Answer a question about one image, several, or `None`. With `samples`, returns a list of that many."""
+        count = 1 if samples is None else samples
+        traces = self.ask_many([Problem(question, images)], policy=policy, samples=count, **options)
+        return traces[0] if samples is None else traces
+
+    def ask_many(
+        self,
+        problems: Iterable[Problem | tuple[Images, str]],
+        *,
+        policy: str | Policy = "auto",
+        samples: int = 1,
+        **options: Any,
+    ) -> list[Trace]:
+        """Answer problems in one batch: `samples` traces for each, in order. All are checked before any runs."""
+        chosen, settings = self.policy(policy), self.settle(options)
+        settings.check_samples(samples)
+        problems = list(problems)
+        renderers: deque[Renderer] = deque()
+        for index, problem in enumerate(problems):
+            try:
+                renderers.append(self.renderer(_as_problem(problem), settings))
+            except InputError as error:
+                raise (InputError(f"Problem {index}: {error}") if len(problems) > 1 else error) from None
+
+        def jobs() -> Iterator[Coroutine[Trace]]:
+            while renderers:  # let go of each, and with it of its images' features
+                renderer = renderers.popleft()
+                yield from (Reasoner(self.engine, renderer, chosen, sample).run() for sample in range(samples))
+
+        return run(gather(jobs(), self.engine.max_batch), self.engine.step)
+
+    def stream(
+        self, images: Images, question: str, *, policy: str | Policy = "auto", **options: Any
+    ) -> Iterator[Event | Trace]:
+        """Yields text as it is written, each `Look` and `Cue` where it happens, and last the whole `Trace`."""
+        chosen = self.policy(policy)
+        renderer = self.renderer(Problem(question, images), self.settle(options))
+        events: deque[Event | Trace] = deque()
+        reasoner = Reasoner(self.engine, renderer, chosen, emit=events.append)
+
+        def job() -> Coroutine[None]:
+            events.append((yield from reasoner.run()))
+            yield
+
+        def drain() -> Iterator[Event | Trace]:
+            with closing(job()) as waits:
+                for _ in waits:
+                    while events:
+                        if event := events.popleft():
+                            yield event
+                    self.engine.step()
+
+        return drain()
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """All about the model on which a trace depends."""
+        return self.identity_on(self.device.type)
+
+    def identity_on(self, device: str) -> dict[str, Any]:
+        most = self.family.context_length
+        return {
+            "model": self.family.checkpoint.identity(),
+            "device": device,
+            "dtype": self.options.dtype_name,
+            "context_length": min(most, self.options.cache_tokens or most),
+            "thinking": None if self.options.thinking == "auto" else self.options.thinking,
+            "enlarge": "off" if self._spares_tiles(device) else None,
+        }
+
+    @property
+    def context_length(self) -> int | None:
+        """None where a server does not say."""
+        return self.engine.context_length
+
+    @property
+    def usual_look(self) -> str:
+        """A policy under which this model does look back, to compare with `none`."""
+        return "auto" if self.family.trained and not self.family.trained.plain else "periodic"
+
+    def warm_up(self) -> None:
+        """Load the weights and the kernels, which would otherwise hold up the first question."""
+        self.ask(None, "?", policy="none", max_new_tokens=2)
+
+    def policy(self, spec: str | Policy, trusted: bool = True) -> Policy:
+        """The policy as it applies to this model. Only a `trusted` string may name classes to import."""
+        return self.check(parse_policy(spec, self.auto, trusted))
+
+    def policies(self, specs: Sequence[str | Policy]) -> dict[str, Policy]:
+        return {name: self.check(policy) for name, policy in parse_policies(specs, self.auto).items()}
+
+    def check(self, policy: Policy) -> Policy:
+        """Raises unless the engine can honour the policy. A local one always can."""
+        return policy
+
+    def check_continues(self, purpose: str) -> None:
+        """Raises unless the engine can continue a half-written reply. A local one always can."""
+
+    def settle(self, keywords: dict[str, Any]) -> Options:
+        """The options, with this model's own defaults where none is given."""
+        options, defaults = Options.from_keywords(keywords), dict[str, Any]()
+        if trained := self.family.trained:
+            defaults |= {
+                "max_image_tokens": trained.max_image_tokens,
+                "prompt": trained.prompt,
+                "system": trained.system,
+            }
+        if self.family.chat.opens_thinking:
+            defaults["max_new_tokens"] = THINKING_MAX_NEW_TOKENS
+            defaults |= self.family.published_sampling() if options.temperature is None else {}
+        return options.with_defaults(**defaults)
+
+    def renderer(self, problem: Problem, options: Options) -> Renderer:
+        renderer = Renderer.of(self.family, problem, options)
+        renderer.check_fits(self.engine.context_length if "engine" in vars(self) else self.family.context_length)
+        return renderer
+
+    def _spares_tiles(self, device: str) -> bool:
+        """A CPU pays seconds for each tile, and enlarging was not seen to help. A trained model keeps what it knows."""
+        frugal = self.options.enlarge == "auto" and device == "cpu" and not self.family.trained
+        return type(self.family).enlarges and (frugal or self.options.enlarge == "off")
+
+
+def _as_problem(problem: Problem | tuple[Images, str]) -> Problem:
+    if isinstance(problem, Problem):
+        return problem
+    if not isinstance(problem, tuple | list) or len(problem) != 2:
+        raise InputError(f"A problem is a tvc.Problem or a pair (images, question), not {type(problem).__name__}.")
+    return Problem(problem[1], problem[0])

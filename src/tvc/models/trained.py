@@ -1,0 +1,41 @@
+"""How a model was trained to look back. `tvc train` stores this beside the weights, and `auto` follows it."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+from tvc.core.errors import InputError, first_line
+from tvc.options import Options, Switch
+from tvc.policy import Policy, parse_policy
+
+_FILE = "tvc.json"
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TrainedDefaults:
+    policy: Policy
+    max_image_tokens: int | None
+    thinking: Switch
+    prompt: str | None = None
+    system: str | None = None
+    plain: bool = False  # trained without looks, as a control
+
+    def write(self, folder: Path) -> None:
+        stored = {"format_version": _FORMAT_VERSION, **vars(self), "policy": str(self.policy)}
+        (folder / _FILE).write_text(json.dumps(stored, indent=2))
+
+
+def read_trained_defaults(folder: Path) -> TrainedDefaults | None:
+    if not (path := folder / _FILE).exists():
+        return None
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["format_version"] <= _FORMAT_VERSION:
+            asking = {name: stored.get(name) for name in ("max_image_tokens", "prompt", "system")}
+            Options(**asking)
+            policy = parse_policy(stored["policy"], trusted=False)
+            return TrainedDefaults(policy, thinking=stored["thinking"], plain=bool(stored.get("plain")), **asking)
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(f"{path} cannot be read ({first_line(error)}); restore it from the training run.") from error
+    raise InputError(f"{path} was written by a newer tvc; upgrade tvc.")

@@ -1,0 +1,155 @@
+"""Turning a policy's triggers into the exact token at which a look falls."""
+
+import re
+from collections.abc import Sequence
+from copy import deepcopy
+
+from tvc.core.answers import ANSWER_MARKER, THINK_CLOSE, THINK_OPEN
+from tvc.core.context import SHARE_TOKENS, Signal
+from tvc.core.sentences import ends_sentence
+from tvc.policy.spec import Policy
+from tvc.policy.triggers import REFLECTION_MARKER, Bridge, Progress, Trigger
+
+MAX_WAIT_TOKENS = 32
+_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}|<answer>")
+# A stated answer can be a passing one. If the model writes on for this long, it is reasoning again.
+_STATED_ANSWER_TOKENS = 128
+
+
+class LookScheduler:
+    """Follows one response. A due look waits for the end of a sentence and stays out of the final answer."""
+
+    def __init__(self, policy: Policy, opens_thinking: bool = False) -> None:
+        self._policy = policy
+        self._triggers = deepcopy(policy.when) if policy.can_look else ()  # a user's own may keep state
+        self._judges_sentences = any(trigger.judges_sentences for trigger in self._triggers)
+        self.progress = Progress(bridge=policy.bridge_text)
+        self._due: Trigger | None = None
+        self._due_at = 0
+        self._answer_at: int | None = None  # where in `progress.text` the answer was last announced
+        self._answer_token = 0
+        self._opens_thinking = self._thinking = opens_thinking
+        self._concluding = False  # past the thinking span, or in answer tags
+        self._sentence_start = 0  # in `progress.text`
+        self._gave_up: str | None = None
+
+    @property
+    def needs_draft(self) -> bool:
+        return any(trigger.needs_draft for trigger in self._triggers)
+
+    @property
+    def signals(self) -> frozenset[Signal]:
+        """What the engine must measure."""
+        return frozenset(signal for trigger in self._triggers for signal in trigger.signals)
+
+    def before(self, piece: str) -> Trigger | None:
+        """The trigger whose look falls just before a token that would add `piece`."""
+        if self._judges_sentences and self.progress.piece and ends_sentence(self.progress.text, piece):
+            self._judge_sentence()
+        if self._due is None or self._in_final_answer():
+            return None
+        waited = self.progress.token_index - self._due_at
+        # An empty piece is part of a character: never cut inside one.
+        if self.progress.piece and (waited >= MAX_WAIT_TOKENS or ends_sentence(self.progress.text, piece)):
+            return self._due
+        return None
+
+    def after(self, piece: str, margins: Sequence[float] = (), image_shares: Sequence[float] = ()) -> Trigger | None:
+        """Record a kept token. Returns the trigger whose look follows it at once.
+
+        The signals are those of the segment, and may run ahead of this token.
+        """
+        if not self._triggers:
+            return None
+        progress = self.progress
+        progress.margins += margins[progress.since_look : progress.since_look + 1]
+        progress.image_shares += image_shares[len(progress.image_shares) : (progress.since_look + 1) // SHARE_TOKENS]
+        progress.token_index += 1
+        progress.since_look += 1
+        progress.text += piece
+        progress.piece = piece
+        newest = len(progress.text) - len(piece)
+        for tag in _TAG.finditer(progress.text, max(0, newest - len(THINK_CLOSE))) if ">" in piece else ():
+            if tag.end() > newest:
+                self._concluding |= tag[0] == THINK_CLOSE or (tag[0] == "<answer>" and not self._thinking)
+                self._thinking = tag[0] == THINK_OPEN or (self._thinking and tag[0] != THINK_CLOSE)
+        for marker in ANSWER_MARKER.finditer(progress.text, max(0, newest - 48)):
+            if marker.end() >= newest:
+                self._answer_at, self._answer_token = marker.end(), progress.token_index
+        return self._poll()
+
+    def at_end(self) -> Trigger | None:
+        """The trigger whose look follows the finished reply."""
+        self.progress.piece, self.progress.ended = "", True
+        trigger = self._poll()
+        self.progress.ended = False
+        if trigger:  # only the first whole reply gets one
+            self._triggers = tuple(other for other in self._triggers if other is not trigger)
+        return trigger
+
+    def looked(self) -> None:
+        progress = self.progress
+        progress.looks += 1
+        progress.since_look, progress.text, progress.piece = 0, "", ""
+        progress.margins, progress.image_shares, self._sentence_start = [], [], 0
+        self._due = self._answer_at = None
+        if self._policy.place == "turn":
+            self._thinking, self._concluding = self._opens_thinking, False
+        if progress.looks >= self._policy.max_looks:
+            self._triggers = ()
+
+    def give_up(self, reason: str) -> None:
+        self._triggers, self._due, self._gave_up = (), None, reason
+
+    def why_no_look(self) -> str | None:
+        if self.progress.looks:
+            return None
+        if not self._policy.can_look:
+            return "the policy takes no looks"
+        if self._gave_up:
+            return self._gave_up
+        if self._policy.when == (Bridge(),):
+            return "the model did not call for its image; another policy would make it look"
+        written = self.progress.token_index
+        ended = f"the reply ended after {written} token{'' if written == 1 else 's'}"
+        if self._due is None:
+            return f"{ended}, before {' or '.join(map(str, self._policy.when))} fired"
+        obstacle = "in its final answer" if self._in_final_answer() else "before another sentence began"
+        return f"{self._due} fired at token {self._due_at}, but {ended}, {obstacle}"
+
+    def _judge_sentence(self) -> None:
+        if self.progress.text[self._sentence_start :].isspace():  # the blank lines after a sentence end it again
+            return
+        self._sentence_start = len(self.progress.text)
+        for trigger in self._triggers:
+            if (
+                trigger.judges_sentences
+                and not self._due
+                and not self._in_final_answer()
+                and trigger.fires(self.progress)
+            ):
+                self._due, self._due_at = trigger, self.progress.token_index
+        self.progress.margins = []
+
+    def _poll(self) -> Trigger | None:
+        for trigger in self._triggers:
+            if trigger.judges_sentences or (trigger.waits_for_sentence and (self._due or self.progress.ended)):
+                continue
+            if trigger.fires(self.progress):
+                if not trigger.waits_for_sentence:
+                    return trigger
+                self._due, self._due_at = trigger, self.progress.token_index
+        return None
+
+    def _in_final_answer(self) -> bool:
+        text = self.progress.text
+        if self._concluding:
+            return True
+        if self._answer_at is None:
+            return False
+        box = text.rfind("\\boxed")
+        if box >= 0 and text.count("{", box) > text.count("}", box):
+            return True
+        if REFLECTION_MARKER.search(text, self._answer_at):
+            return False
+        return self.progress.token_index - self._answer_token < _STATED_ANSWER_TOKENS

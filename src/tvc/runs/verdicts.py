@@ -1,0 +1,38 @@
+"""Responses with their verdicts: rules first, then the judge for what is left."""
+
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import Any
+
+from tvc.data.responses import Response
+from tvc.grading.judge import Judge
+from tvc.grading.key import Verdict
+from tvc.grading.rules import grade
+
+_JUDGE_WINDOW = 512
+
+
+def with_verdicts(responses: Iterable[Response], judge: Judge | None) -> Iterator[tuple[Response, Verdict]]:
+    remaining = iter(responses)
+    while window := list(islice(remaining, _JUDGE_WINDOW)):
+        verdicts = [each.given or grade(each.reply, each.key, each.finished) for each in window]
+        open_cases = [index for index, verdict in enumerate(verdicts) if verdict.status == "undecided"]
+        if judge:
+            decisions = judge.decide([(window[index].key, window[index].reply) for index in open_cases])
+            for index, correct in zip(open_cases, decisions, strict=True):
+                status: Any = "ungraded" if correct is None else "judge"
+                verdicts[index] = Verdict(verdicts[index].extracted, float(bool(correct)), status)
+        yield from zip(window, verdicts, strict=True)
+
+
+def verdict_record(response: Response, verdict: Verdict) -> dict[str, Any]:
+    return {
+        "id": response.id,
+        **({"policy": response.policy} if response.policy else {}),
+        "extracted": verdict.extracted,
+        "correct": verdict.correct,
+        "score": verdict.score,
+        "graded_by": verdict.status,
+        "benchmark": response.benchmark.name,
+        "cluster": response.cluster,
+    }

@@ -1,0 +1,2 @@
+from .options import ServeOptions as ServeOptions
+from .run import serve as serve

@@ -1,0 +1,2 @@
+from .options import SynthOptions as SynthOptions
+from .run import synth as synth

@@ -1,0 +1,115 @@
+"""An example as sequences to train on. Each reply is learnt in the very context in which a model would write it."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from tvc.core.answers import ANSWER_MARKER, THINK_CLOSE, THINK_OPEN
+from tvc.core.context import Context, Tokens
+from tvc.core.errors import InputError
+from tvc.core.images import Picture
+from tvc.core.prompts import unworded
+from tvc.core.sentences import split_sentences
+from tvc.core.trace import Look, Segment, Trace
+from tvc.data.examples import Example
+from tvc.models.family import Family
+from tvc.models.flat import flatten
+from tvc.models.renderer import Renderer
+from tvc.options import Options
+from tvc.policy import Policy
+from tvc.train.trainable import TrainingSequence
+
+# A last sentence that asks for the image.
+_OWN_BRIDGE = re.compile(r"(?:^|(?<=[.!?])\s|\n)[^.!?\n]{0,120}\b(?:image|picture|figure)\b[^.!?\n]{0,60}[.!:]?\s*\Z")
+
+
+def sequences(
+    family: Family, example: Example, pictures: tuple[Picture, ...], options: Options, policy: Policy
+) -> list[TrainingSequence]:
+    """Segments share a sequence for as long as each one's context only extends the last. A move starts a new one."""
+    found: list[TrainingSequence] = []
+    previous = None
+    for context, written in _segments(family, example, pictures, options, policy):
+        keys = flatten(context, family).content_ids
+        extends = previous is not None and np.array_equal(keys[: len(previous)], previous)
+        earlier = found.pop().targets if extends else ()
+        found.append(TrainingSequence(context, len(keys), (*earlier, range(len(keys) - written, len(keys)))))
+        previous = keys
+    return found
+
+
+def as_trace(renderer: Renderer, example: Example, policy: Policy) -> Trace:
+    """The trace of a model that wrote the response, and called for each look by writing the bridge."""
+    chat, trace = renderer.family.chat, Trace()
+    texts = _between_looks(
+        _within_thinking(example) if renderer.opens_thinking else example, policy if renderer.pictures else Policy()
+    )
+    texts[0] = chat.around_reply[0] + texts[0]
+    for index, text in enumerate(texts):
+        if index:
+            shown = renderer.what_is_shown(renderer.views(policy.show, policy.pool))
+            trace = trace.then(
+                Look(trace.completion_tokens, policy.place, policy.pool, policy.show, "", "bridge", **shown)
+            )
+        ending = _ending(renderer.family) if index == len(texts) - 1 else ()
+        trace = trace.then(Segment(text, chat.encode(chat.escape_reply(text)) + ending))
+    return trace
+
+
+def _segments(
+    family: Family, example: Example, pictures: tuple[Picture, ...], options: Options, policy: Policy
+) -> Iterator[tuple[Context, int]]:
+    """(a context that ends with a segment, the segment's length), for earlier replies too."""
+    history = example.history
+    exchanges = [
+        (Example("", history[at].text, (), reply.text, example.key, history=history[:at]), at + 1)
+        for at, reply in enumerate(history[1:])
+        if (history[at].role, reply.role) == ("user", "assistant")
+    ]
+    for exchange, turns in (*exchanges, (example, None)):
+        shown = pictures[: sum(turn.images for turn in history[:turns])] if turns else pictures
+        renderer = Renderer(family, unworded(exchange.question, options.prompt), shown, options, exchange.history)
+        parts = as_trace(renderer, exchange, policy).parts
+        for index, part in enumerate(parts):
+            if isinstance(part, Segment):
+                yield renderer.context(Trace(parts[: index + 1])), len(part.ids)
+
+
+def _between_looks(example: Example, policy: Policy) -> list[str]:
+    """Each text but the last ends with the bridge, and each but the first begins with the caption."""
+    texts, text, start = [], "", 0
+    for look in example.looks:
+        text, start = text + example.response[start : look.text_offset], look.text_offset
+        if not policy.can_look:
+            text = _OWN_BRIDGE.sub("", text) if look.bridge == "" else text
+            continue
+        said = text + (f"\n{look.bridge}" if look.bridge else "")
+        bridge = policy.bridge_text
+        texts.append(said.rstrip() if said.rstrip().endswith(bridge) else f"{said}\n{bridge}")
+        text = f"\n{look.caption}" if look.caption else ""
+    return [*texts, text + example.response[start:]]
+
+
+def _within_thinking(example: Example) -> Example:
+    """The prompt has opened the span. A response without one thinks up to the sentence that gives its answer."""
+    response, looks = example.response, example.looks
+    if THINK_CLOSE in response:
+        cut = len(response) - len(response.lstrip().removeprefix(THINK_OPEN).lstrip("\n"))
+        moved = tuple(replace(look, text_offset=max(0, look.text_offset - cut)) for look in looks)
+        return replace(example, response=response[cut:], looks=moved)
+    start = looks[-1].text_offset if looks else 0
+    before, rest = response[:start], response[start:]
+    sentences = split_sentences(rest) or [""]
+    answer = next((each for each in reversed(sentences) if ANSWER_MARKER.search(each)), sentences[-1])
+    at = rest.rindex(answer)
+    return replace(example, response=f"{before}{rest[:at].rstrip()}\n{THINK_CLOSE}\n\n{rest[at:]}")
+
+
+def _ending(family: Family) -> Tokens:
+    _, after = family.chat.around_reply
+    for index, token in enumerate(after):
+        if token in family.stop_ids:
+            return after[: index + 1]
+    raise InputError(f"The chat template of {family.checkpoint.name!r} never ends a reply; restore the model's own.")
