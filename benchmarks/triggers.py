@@ -8,6 +8,7 @@ import cyclopts
 from shared import SMOLVLM, draw_chart, print_table
 
 import tvc
+from tvc.core.reply import ReplyState
 from tvc.engine.protocol import Request
 from tvc.policy.look_scheduler import LookScheduler
 
@@ -16,7 +17,7 @@ POLICIES = ("none", "when=margin:1e-9", "when=attention:1e-9")
 
 def decode_seconds(model, contexts, policy, tokens):
     """The engine's steps and the watcher's work, after the prefill. No reply ends early."""
-    engine, watchers = model.engine, [LookScheduler(tvc.parse_policy(policy)) for _ in contexts]
+    engine, watchers = model.engine, [LookScheduler(tvc.parse_policy(policy), ReplyState()) for _ in contexts]
     with ExitStack() as stack:
         replies = [
             stack.enter_context(engine.generate(Request(each, 2 * tokens), watchers[0].signals)) for each in contexts

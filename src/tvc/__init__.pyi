@@ -1,3 +1,4 @@
+from .core.context import LookView as LookView
 from .core.errors import InputError as InputError
 from .core.problem import Problem as Problem
 from .core.problem import Turn as Turn

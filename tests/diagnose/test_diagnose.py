@@ -74,8 +74,11 @@ def test_the_first_cut_equals_asking_without_the_image(model, tmp_path, options)
     problems = write_problems(tmp_path, [1])
     diagnose(model, problems, tmp_path / "run", max_new_tokens=40, **options)
     (record,) = lines(tmp_path / "run/traces.jsonl")
-    asked = model.ask(None, "Is <b>0</b>?", policy="none", max_new_tokens=40, **options)
-    assert Trace.from_record(record["cuts"][0]).parts == asked.parts
+    parts, question = Trace.from_record(record["cuts"][0]).parts, "Is <b>0</b>?"
+    if "prompt" in options:  # with no image, `ask` would put the question plainly
+        assert parts[1].text == f"\nQuestion: {question}\nAnswer:"
+        parts, question, options = parts[:1], "Describe the image in detail.", {"max_new_tokens": 30}
+    assert parts == model.ask(None, question, policy="none", **{"max_new_tokens": 40} | options).parts
 
 
 def test_the_cuts_share_one_prefill(folder):

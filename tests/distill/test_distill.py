@@ -38,7 +38,7 @@ def solve(request):
 
 @pytest.fixture
 def teach(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(endpoint, "_FIRST_WAIT_S", 0.001)
+    monkeypatch.setattr("tvc.engine.remote.client._FIRST_WAIT_S", 0.001)
 
     def teach(answer, count=2, out="run", lengths=ANY_LENGTH, judge=None, options=None, **teacher):
         server.answer = answer

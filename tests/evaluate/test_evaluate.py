@@ -116,7 +116,7 @@ def test_runs_that_differ_never_mix(swayed, folders, problems, tmp_path):
         evaluate(swayed, tmp_path / "other.jsonl", out)
     with pytest.raises(InputError, match="holds other files"):
         evaluate(swayed, problems, tmp_path)
-    with RunFolder(tmp_path / "busy", "eval", {}, "traces.jsonl"), pytest.raises(InputError, match="Another run"):
+    with RunFolder(tmp_path / "busy", "eval", {}), pytest.raises(InputError, match="Another run"):
         evaluate(swayed, problems, tmp_path / "busy")
     assert (out / "results.jsonl").read_bytes() == before
 

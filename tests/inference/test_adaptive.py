@@ -11,6 +11,7 @@ from oracle import noise_image
 import tvc
 from tvc import InputError, Options, Policy, Problem, Trace
 from tvc.cli.main import run as run_cli
+from tvc.core.reply import ReplyState
 from tvc.core.trace import Segment
 from tvc.engine.protocol import Request
 from tvc.evaluate.run import evaluate
@@ -42,7 +43,7 @@ def test_the_signals_equal_eager_transformers(model, eager):
 
 def looks_taken(policy, pieces, margins=(), shares=()):
     """The tokens before which a look falls. Like the engine's, the signals start again after each."""
-    look_scheduler, found, start = LookScheduler(tvc.parse_policy(policy)), [], 0
+    look_scheduler, found, start = LookScheduler(tvc.parse_policy(policy), ReplyState()), [], 0
     for index, piece in enumerate(pieces):
         if look_scheduler.before(piece):
             look_scheduler.looked()

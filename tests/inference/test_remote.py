@@ -17,6 +17,7 @@ from servers import asking, serving
 
 import tvc
 from tvc.cli.main import run as run_cli
+from tvc.core.context import Message
 from tvc.core.errors import ServerFailure
 from tvc.diagnose.run import diagnose
 from tvc.engine.protocol import Request
@@ -131,7 +132,7 @@ def test_a_request_that_was_abandoned_gives_up_its_place_at_once(server):
     released = threading.Event()
     server.answer = lambda asked: {"content": "Five.", "whole": "Slow" not in str(asked) or released.wait(60)}
     model = tvc.load("hosted", base_url=server.url, max_batch=1)
-    with model.engine.generate(Request(model.renderer(tvc.Problem("Slow?"), tvc.Options()).prompt, 9)):
+    with model.engine.generate(Request((), 9, messages=(Message("user", ("Slow?",)),))):
         while not server.requests:
             model.engine.step()
     assert model.ask(None, "Quick?").text == "Five."  # from a server that does not stream
@@ -225,7 +226,7 @@ def test_the_command_line_and_a_second_server_can_stand_in_front_of_ours(qwen, s
 
 
 def test_an_outage_does_not_turn_a_token_server_into_a_chat_api(server, monkeypatch):
-    monkeypatch.setattr("tvc.engine.remote.server._RETRIES", 0)
+    monkeypatch.setattr("tvc.engine.remote.client._ATTEMPTS", 1)
     server.cards, server.answer = [{"id": "big", "owned_by": "vllm"}], lambda _: {"status": 503}
     with pytest.raises(ServerFailure, match="503"):
         tvc.load("big", base_url=server.url)

@@ -8,7 +8,7 @@ from oracle import noise_image
 from PIL import Image
 
 from tvc import Cue, InputError, Look, Options, Problem, Trace
-from tvc.core.context import View
+from tvc.core.context import LookView, View
 from tvc.core.images import Picture
 
 texts = st.lists(st.sampled_from([*HOSTILE, "<", "image>", "{question}", "\ufdd0"]) | st.text(max_size=4)).map("".join)
@@ -24,7 +24,9 @@ def test_text_never_becomes_a_control_token(model, text, place, prompt):
 
     def laid_out(words):
         renderer = model.renderer(Problem(words, noise_image(0, (8, 8))), Options(system=words, prompt=prompt))
-        look = Look(0, place, 2, "image", bridge=words + ".", trigger="answer", image_tokens=0)
+        look = Look(
+            0, place, 2, "image", bridge=words + ".", trigger="answer", image_tokens=0, views=(LookView(0, pool=2),)
+        )
         return text_ids(renderer.context(Trace((look, Cue(0, renderer.wording.answer_cue or "", "stop")))))
 
     def controls(ids):

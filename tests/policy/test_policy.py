@@ -42,7 +42,7 @@ def test_a_bridge_may_hold_commas(spec, bridge):
         ("select=diverse:0", "above 0"),
         ("select=atended:0.5", "did you mean 'attended:F'"),
         ("when=no_such_module:Trigger", "No module named"),
-        ("select=os:getcwd", "not a class with a `choose` method"),
+        ("select=os:getcwd", "not a class with a `views` or `choose` method"),
         ("paper,pool=0", "from 1 to"),
         ("paper,pool=2.5", "whole number"),
         ("paper,append", "key=value"),

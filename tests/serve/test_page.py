@@ -50,5 +50,7 @@ def test_the_page_fetches_no_url_for_a_visitor(qwen, server):
 def test_a_selection_is_drawn_where_its_cells_lie(model):
     white = noise_image(0, (168, 168)).point(lambda _: 255)
     renderer = model.renderer(tvc.Problem("Why?", white), tvc.Options())
-    (drawn,) = what_was_shown(renderer, tvc.Look(0, "append", 1, "image", "", "", 1, "own", ((0,),)))
+    (drawn,) = what_was_shown(
+        renderer, tvc.Look(0, "append", 1, "image", "", "", 1, views=(tvc.LookView(0, cells=(0,)),))
+    )
     assert drawn.getpixel((2, 2)) == (255, 255, 255) != drawn.getpixel((160, 160))

@@ -26,6 +26,11 @@ def pooled_by_hand(features, kernel):
     return torch.stack([torch.stack(row, 1) for row in cells], 1)
 
 
+def cut(image, box):
+    left, top, right, bottom = np.round(np.array(box) * (image.size * 2), 6)
+    return image.crop((int(left), int(top), int(np.ceil(right)), int(np.ceil(bottom))))
+
+
 class Oracle:
     def __init__(self, folder, **loading):
         self.model = hf.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32, **loading)
@@ -145,7 +150,12 @@ class Oracle:
                 ids.extend(self.ids(part.text))
             else:
                 blanks = [Image.new("RGB", image.size, "white") for image in images]
-                shown = {"image": images, "blank": blanks, "nothing": []}[part.show]
+                own = part.select and not part.cells  # a selector of boxes, where the others show every image
+                shown = {
+                    "image": [cut(images[view.image], view.box) for view in part.views] if own else images,
+                    "blank": blanks,
+                    "nothing": [],
+                }[part.show]
                 shown = [] if without_images or (moved and part is not moved[-1]) else shown
                 add(self._look_markup(part, self.marker * len(shown)), shown, part.pool, part.cells)
         return ids, features

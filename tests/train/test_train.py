@@ -64,13 +64,13 @@ def run_student(family, found, recompute=False):
     return stock, *TrainableModel(family, stock).train()(packed(family, stock, found), recompute)
 
 
-@pytest.mark.parametrize("place", ["move", "append", "turn"])
+@pytest.mark.parametrize("layout", ["place=move", "place=append", "place=turn", "select=half_view:RightHalf"])
 @pytest.mark.families
-def test_training_log_probabilities_equal_the_engines(model, oracle, monkeypatch, place):
+def test_training_log_probabilities_equal_the_engines(model, oracle, monkeypatch, layout):
     """The engine is made to write the example, and its own trigger and layout take the looks."""
     family, images = model.family, [noise_image(0), noise_image(1, (90, 260))]
-    pictures, policy = tuple(map(load_picture, images)), TrainOptions(policy=f"place={place},pool=2").look_policy
-    written = as_trace(Renderer(family, QUESTION, pictures, OPTIONS), example(), policy)
+    pictures, policy = tuple(map(load_picture, images)), TrainOptions(policy=f"pool=2,{layout}").look_policy
+    written = as_trace(Renderer(family, tvc.Problem(QUESTION, pictures), OPTIONS), example(), policy)
     remaining, expected = iter(written.token_ids), []
 
     def dictate(logits, generations, _):
@@ -85,7 +85,7 @@ def test_training_log_probabilities_equal_the_engines(model, oracle, monkeypatch
     assert len(trace.looks) == 2
 
     found = sequences(family, example(), pictures, OPTIONS, policy)
-    assert len(found) == (3 if place == "move" else 1)
+    assert len(found) == (3 if "move" in layout else 1)
     _, _, losses = run_student(family, found)
     torch.testing.assert_close(losses, torch.stack(expected), atol=oracle.tolerance, rtol=0)
 

@@ -15,7 +15,7 @@ from traces import QUESTION, rows, weights_of
 import tvc
 from tvc.cli.main import run
 from tvc.train import checkpoints
-from tvc.train.options import make_options
+from tvc.train.options import TrainOptions, given_settings
 from tvc.train.run import train
 from tvc.train.trainer import Trainer
 
@@ -233,7 +233,7 @@ def test_a_bad_recipe_is_named(tmp_path, capsys, content, cause):
 
 @pytest.mark.parametrize("name", ["paper-7b", "paper-72b"])
 def test_the_papers_recipes_hold_its_settings(name):
-    plan = make_options(name, {})
+    plan = TrainOptions(**given_settings(name, {}))
     assert (plan.epochs, plan.batch_size, plan.learning_rate, plan.look_policy.place) == (5, 256, 2e-5, "move")
     assert name.removeprefix("paper").upper() in plan.model
 

@@ -77,4 +77,8 @@ def _show(events: Iterable[str | Part | Trace]) -> None:
 
 def _summarise(trace: Trace) -> None:
     looks = f"No look: {trace.no_look_reason}." if trace.no_look_reason else f"Looks: {len(trace.looks)}."
-    note(f"Tokens: {trace.completion_tokens}, {_ENDINGS[trace.finish_reason]}. {looks}")
+    ending = _ENDINGS[trace.finish_reason]
+    ending = (
+        f"finished after its reasoning was {ending}" if trace.finished and trace.finish_reason != "stop" else ending
+    )
+    note(f"Tokens: {trace.completion_tokens}, {ending}. {looks}")

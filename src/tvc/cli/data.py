@@ -1,5 +1,6 @@
 """`tvc distill`, `tvc curate` and `tvc synth`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -125,7 +126,7 @@ def synth(*, count: int, out: Path, as_json: JsonFlag = False, plan: DrawingFlag
     note(f"Wrote {summary['problems']:,} {summary['split']} problems on {summary['images']:,} images to {out}.")
 
 
-def _show(summary: dict[str, Any], as_json: bool) -> None:
+def _show(summary: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(summary)
     else:

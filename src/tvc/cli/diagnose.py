@@ -1,5 +1,6 @@
 """`tvc diagnose`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,7 +36,7 @@ def diagnose(
     *words: Annotated[str, Parameter(name="DATA | IMAGE... QUESTION")],
     out: Path,
     answer: str | None = None,
-    policy: tuple[str, ...] = ("none",),
+    policy: tuple[str, ...] | None = None,
     as_json: JsonFlag = False,
     plan: PlanFlags = _DEFAULT_PLAN,
     reading: DataFlags = DEFAULT_DATA,
@@ -53,7 +54,7 @@ def diagnose(
     """
     from tvc.data.problems import ProblemSet
 
-    for spec in policy:
+    for spec in policy or ():
         parse_policy(spec)
     problems = ProblemSet(_data(words, answer), reading, needs_gold=False)
     loaded = open_model(model)
@@ -85,7 +86,7 @@ def _data(words: tuple[str, ...], answer: str | None) -> Any:
     return [{"question": question, "images": [load_picture(image).content for image in images], "answer": answer}]
 
 
-def _show(summary: dict[str, Any]) -> None:
+def _show(summary: Mapping[str, Any]) -> None:
     if summary["removal"]:
         rows = [
             [

@@ -1,5 +1,6 @@
 """`tvc eval`, `tvc grade` and `tvc compare`."""
 
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -99,7 +100,7 @@ def compare(*runs: str, as_json: JsonFlag = False, reading: DataFlags = DEFAULT_
     return exit_status(summary)
 
 
-def _show(summary: dict[str, Any], as_json: bool) -> None:
+def _show(summary: Mapping[str, Any], as_json: bool) -> None:
     if as_json:
         print_json(summary)
         return

@@ -14,6 +14,7 @@ from tvc.cli.diagnose import diagnose
 from tvc.cli.evaluate import compare, evaluate, grade
 from tvc.cli.output import note
 from tvc.cli.serve import serve
+from tvc.cli.shared import fill_from_folder
 from tvc.cli.train import fill_from_recipe, train
 from tvc.core.errors import InputError, ServerFailure, first_line
 
@@ -26,14 +27,14 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 app.command(ask)
-app.command(evaluate, name="eval")
+app.command(evaluate, name="eval", config=fill_from_folder)
 app.command(grade)
 app.command(compare)
-app.command(diagnose)
-app.command(distill)
+app.command(diagnose, config=fill_from_folder)
+app.command(distill, config=fill_from_folder)
 app.command(curate)
-app.command(synth)
-app.command(train, config=fill_from_recipe)
+app.command(synth, config=fill_from_folder)
+app.command(train, config=[fill_from_recipe, fill_from_folder])
 app.command(serve)
 
 

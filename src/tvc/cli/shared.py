@@ -1,15 +1,17 @@
 """The options that commands have in common, and opening the model that they name."""
 
 import os
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
-from cyclopts import Group, Parameter
+from cyclopts import App, ArgumentCollection, Group, Parameter, config
 
 from tvc.cli.output import note
 from tvc.core.errors import InputError
 from tvc.data.source import DataOptions
 from tvc.grading.judge import JudgeOptions
 from tvc.options import IMAGE_SUFFIXES, ClusterOptions, ModelOptions, Options
+from tvc.runs.resuming import StoredSettings
 
 if TYPE_CHECKING:
     from tvc.inference.model import Model
@@ -35,7 +37,7 @@ def split_question(words: tuple[str, ...]) -> tuple[tuple[str, ...], str]:
     return words[:-1], last
 
 
-def exit_status(summary: dict[str, Any]) -> int:
+def exit_status(summary: Mapping[str, Any]) -> int:
     """Says why a job is incomplete, if it is."""
     if failed := summary.get("failed"):
         count = summary.get("unusable", len(failed))
@@ -73,3 +75,15 @@ def quieten_transformers() -> None:
     transformers.logging.disable_progress_bar()
     if not hub_bars_were_off:  # a download of many gigabytes should show
         huggingface_hub.utils.enable_progress_bars()
+
+
+def fill_from_folder(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    """Gives each flag that is left out the value with which the run in `--out` was begun."""
+    if tokens := arguments["--out"].tokens:
+        stored = StoredSettings(tokens[0].value, commands[0]).values
+        fill_flags({name: value for name, value in stored.items() if name != "data"}, app, commands, arguments)
+
+
+def fill_flags(values: Mapping[str, Any], app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
+    flags = {name.replace("_", "-"): value for name, value in values.items()}
+    config.Dict(flags, use_commands_as_keys=False, allow_unknown=True)(app, commands, arguments)

@@ -4,10 +4,10 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated, Any
 
-from cyclopts import App, ArgumentCollection, Group, Parameter, config
+from cyclopts import App, ArgumentCollection, Group, Parameter
 
 from tvc.cli.output import note, print_json
-from tvc.cli.shared import DEFAULT_DATA, DataFlags, JsonFlag, quieten_transformers
+from tvc.cli.shared import DEFAULT_DATA, DataFlags, JsonFlag, fill_flags, quieten_transformers
 from tvc.train.options import TrainOptions, read_recipe
 
 TrainingFlags = Annotated[TrainOptions, Parameter(name="*", group=Group("Training", sort_key=-1))]
@@ -52,5 +52,4 @@ def train(
 def fill_from_recipe(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> Any:
     """Gives each setting that has no flag the recipe's value."""
     if tokens := arguments["--recipe"].tokens:
-        settings = {name.replace("_", "-"): value for name, value in read_recipe(tokens[0].value).items()}
-        config.Dict(settings, use_commands_as_keys=False)(app, commands, arguments)
+        fill_flags(read_recipe(tokens[0].value), app, commands, arguments)

@@ -4,8 +4,8 @@ import re
 from typing import NamedTuple
 
 from tvc.core.sentences import is_name, split_sentences
+from tvc.core.thinking import THINK_TAG, read_thinking
 
-THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 MAX_ANSWER_CHARACTERS = 1000
 
 _IS = r"(?:is|are|(?:would|should|will|must) be)\b"
@@ -36,17 +36,14 @@ class Statement(NamedTuple):
 
 def final_statement(reply: str) -> Statement:
     """Answer tags, else the last box, else the last "the answer is". Thinking that never ended gives nothing."""
-    text = _END_TOKENS.sub("", reply.replace("\r\n", "\n"))
-    thought, closed, after = text.rpartition(THINK_CLOSE)
-    tagged = "<answer>" in (after if after.strip() else thought)
-    if tagged:
+    reasoning, text, is_open = read_thinking(_END_TOKENS.sub("", reply.replace("\r\n", "\n")))
+    if reasoning and not text.strip():  # some models close the span late, or close only their answer tags
+        statement = final_statement(THINK_TAG.sub("", reasoning))
+        return (
+            statement if statement.marked and (not is_open or reasoning.endswith("</answer>")) else Statement("", False)
+        )
+    if tagged := "<answer>" in text:
         text = text.rpartition("<answer>")[2].partition("</answer>")[0]
-    elif closed and not after.strip():
-        statement = final_statement(thought.replace(THINK_CLOSE, "").replace(THINK_OPEN, ""))
-        return statement if statement.marked else Statement("", False)
-    else:
-        text = after.partition(THINK_OPEN)[0]
-
     boxed, box_end = _last_box(text)
     if boxed and not _OVERRULING.search(text, box_end):
         return Statement(boxed, True)

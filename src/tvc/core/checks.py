@@ -1,6 +1,7 @@
 """Checks of the values that users give."""
 
 import math
+from typing import Any
 
 from tvc.core.errors import InputError
 
@@ -29,3 +30,12 @@ def check_text(name: str, text: str) -> None:
         text.encode()
     except UnicodeEncodeError as error:
         raise InputError(f"The {name} is not valid Unicode at character {error.start}; use UTF-8.") from None
+
+
+def is_box(box: Any) -> bool:
+    """Left, top, right and bottom, in fractions of an image."""
+    try:
+        left, top, right, bottom = box
+        return bool(0 <= left < right <= 1 and 0 <= top < bottom <= 1)
+    except (TypeError, ValueError):
+        return False

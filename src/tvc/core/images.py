@@ -5,7 +5,10 @@ import hashlib
 import io
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
+from math import ceil
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +21,8 @@ MAX_FILE_BYTES = 512 * 2**20
 # An allow-list, because Pillow hands some other formats (EPS) to external programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 
+Box = tuple[float, float, float, float]  # left, top, right and bottom, in fractions of an image
+
 
 @dataclass(frozen=True)
 class Picture:
@@ -29,16 +34,37 @@ class Picture:
     digest: str
     size: tuple[int, int]
     name: str = field(compare=False)
-    content: bytes | Path | Image.Image = field(compare=False, repr=False)
+    content: bytes | Path | Image.Image | Callable[[], Image.Image] = field(compare=False, repr=False)
 
     def pixels(self) -> Image.Image:
         if isinstance(self.content, Image.Image):
             return self.content
+        if callable(self.content):
+            return self.content()
         return _decode(read_file(self.content) if isinstance(self.content, Path) else self.content, self.name)
 
     def blank(self) -> "Picture":
         """A white picture of the same size: the control for what an image's tokens do by their mere presence."""
-        return load_picture(Image.new("RGB", self.size, "white"))
+        return Picture(_digest("blank", self.size), self.size, self.name, partial(Image.new, "RGB", self.size, "white"))
+
+    def crop(self, box: Box) -> "Picture":
+        """Whole pixels that cover the box."""
+        (width, height), slack = self.size, 1e-6
+        left, top = min(int(box[0] * width + slack), width - 1), min(int(box[1] * height + slack), height - 1)
+        edges = (left, top, max(left + 1, ceil(box[2] * width - slack)), max(top + 1, ceil(box[3] * height - slack)))
+        size = (edges[2] - left, edges[3] - top)
+        return (
+            self
+            if size == self.size
+            else Picture(_digest(self.digest, edges), size, self.name, partial(self._cut, edges))
+        )
+
+    def _cut(self, edges: tuple[int, int, int, int]) -> Image.Image:
+        return self.pixels().crop(edges)
+
+
+def _digest(*identity: object) -> str:
+    return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
 def data_url(kind: str, content: bytes) -> str:

@@ -14,6 +14,8 @@ _ANNOUNCEMENT = re.compile(r"[:：][*_]*\s*\Z")
 _POSSIBLE_END = re.compile(rf"[.!?]{_CLOSERS}(?=\s)|[。！？]{_CLOSERS}|\n+")
 _MAX_SENTENCE_CHARACTERS = 1000
 _BLOCK_EDGE = re.compile(r"```|\$\$|\\\\|\\[\[\]()]|\\(?:begin|end)\{")
+_CLOSED_FORMULA = re.compile(r"\\\$|\$[^$]*\$")
+_OPEN_FORMULA = re.compile(r"\$(?!\d[\d.,]*+(?![\w^+=\\]))")  # and no price
 _BLOCK_CLOSER = {"```": "```", "$$": "$$", "\\[": "\\]", "\\(": "\\)", "\\begin{": "\\end{"}
 
 
@@ -24,17 +26,33 @@ def ends_sentence(text: str, following: str) -> bool:
         ended = not _ANNOUNCEMENT.search(text, reach)
     else:
         ended = following[:1].isspace() and bool(_STOP.search(text, reach)) and not _NOT_A_STOP.search(text, reach)
-    return ended and not inside_block(text)
+    return ended and not open_block(text)
 
 
-def inside_block(text: str) -> bool:
-    awaited = None
+def open_block(text: str) -> str:
+    """What opened the formula or the code in which the text ends, if it does."""
+    opener = ""
     for edge in _BLOCK_EDGE.findall(text):
-        if awaited is None:
-            awaited = _BLOCK_CLOSER.get(edge)
-        elif edge == awaited:
-            awaited = None
-    return awaited is not None
+        if not opener:
+            opener = edge if edge in _BLOCK_CLOSER else ""
+        elif edge == _BLOCK_CLOSER[opener]:
+            opener = ""
+    return opener
+
+
+def between_sentences(text: str, following: str) -> bool:
+    """Where a look may fall, in training data and in a live reply: after a sentence, and inside no markup."""
+    if not ends_sentence(text, following):
+        return False
+    paragraph, line = text.rpartition("\n\n")[2], text[text.rfind("\n", 0, len(text.rstrip())) + 1 :].strip()
+    return not (
+        _OPEN_FORMULA.search(_CLOSED_FORMULA.sub("", paragraph))
+        or line.count("**") % 2
+        or line.count("`") % 2 > line.count("```")
+        or line.count("(") > line.count(")")
+        or line.startswith(("|", "#"))
+        or re.fullmatch(r"\W*\*\*[^*]*\*\*\W*", line)  # a heading belongs with what follows it
+    )
 
 
 def split_sentences(text: str) -> list[str]:

@@ -11,9 +11,6 @@ from typing import IO, Any
 
 from tvc.core.errors import InputError
 
-FORMAT_VERSION = 1
-
-
 Record = dict[str, Any]
 
 

@@ -1,38 +1,59 @@
-"""Telling a response's thinking from what it says, while it is still being written."""
+"""The one parser of think tags, for a whole text or for one that is still being written."""
 
 import re
+from typing import NamedTuple
 
-from tvc.core.answers import THINK_CLOSE, THINK_OPEN
-
+THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 THINK_TAG = re.compile(f"({THINK_OPEN}|{THINK_CLOSE})")
+CLOSE_THINKING = f"\n{THINK_CLOSE}\n\n"
 _TAG_BEGUN = re.compile(r"</?(?:t(?:h(?:i(?:nk?)?)?)?)?\Z")
+
+
+class Thought(NamedTuple):
+    reasoning: str
+    content: str
+    is_open: bool  # the text ends inside a span
+
+
+def read_thinking(text: str) -> Thought:
+    """A closing tag with no opening one before it ends a span that the prompt opened."""
+    before, closes, _ = text.partition(THINK_CLOSE)
+    splitter = ThinkingSplitter(prompt_opens=bool(closes) and THINK_OPEN not in before)
+    pieces, is_open = splitter.feed(text), splitter.thinking
+    reasoning, content = map("".join, zip(pieces, splitter.end_turn(), strict=True))
+    return Thought(reasoning, content, is_open)
 
 
 def with_thinking(reasoning: str, content: str) -> str:
     """One form for reasoning in a field of its own, in tags, or before a closing tag alone."""
-    if not reasoning.strip() and THINK_CLOSE in content:
-        reasoning, _, content = content.partition(THINK_CLOSE)
-    reasoning = reasoning.strip().removeprefix(THINK_OPEN).strip()
-    return f"{THINK_OPEN}\n{reasoning}\n{THINK_CLOSE}\n\n{content.strip()}" if reasoning else content.strip()
+    if not reasoning.strip() and not (thought := read_thinking(content)).is_open:
+        reasoning, content, _ = thought
+    reasoning = without_opening_tag(reasoning).strip()
+    return f"{THINK_OPEN}\n{reasoning}{CLOSE_THINKING}{content.strip()}" if reasoning else content.strip()
+
+
+def without_opening_tag(text: str) -> str:
+    return text.lstrip().removeprefix(THINK_OPEN).lstrip("\n")
+
+
+def end_of_thinking(text: str) -> int | None:
+    """Where the tag stands that closes the first span."""
+    return text.index(THINK_CLOSE) if THINK_CLOSE in text and read_thinking(text).reasoning else None
 
 
 class ThinkingSplitter:
-    """A span opens with the prompt, or with a tag before anything is said. Any other tag is text.
+    """A span opens with the prompt, or with a tag where a sentence could begin. Any other tag is text.
 
     However a text is cut into pieces, they give the same reasoning and the same content. White space around a span
     is dropped, and a text without one is all content, unchanged.
     """
 
     def __init__(self, prompt_opens: bool) -> None:
-        self._prompt_opens = self._thinking = self._saw_span = prompt_opens
+        self._prompt_opens = self.thinking = self._saw_span = prompt_opens
         self._may_open = True
         self._held = ""
         self._space = {True: "", False: ""}  # before the next word of the reasoning, and of the content
         self._begun = {True: False, False: False}
-
-    @property
-    def thinking(self) -> bool:
-        return self._thinking
 
     def feed(self, piece: str) -> tuple[str, str]:
         """(more reasoning, more content)."""
@@ -47,7 +68,7 @@ class ThinkingSplitter:
         reasoning, content = self._split(held)
         if not self._saw_span:
             content += self._space[False]
-        self._thinking, self._may_open = self._prompt_opens, True
+        self.thinking, self._may_open = self._prompt_opens, True
         self._space = dict.fromkeys((True, False), "\n" if self._saw_span else "")
         return reasoning, content
 
@@ -55,16 +76,20 @@ class ThinkingSplitter:
         added = {True: "", False: ""}
         for span in THINK_TAG.split(text):
             if span == THINK_OPEN and self._may_open:
-                self._thinking, self._saw_span, self._may_open = True, True, False
-            elif span == THINK_CLOSE and self._thinking:
-                self._thinking = self._may_open = False
-            elif words := span.rstrip():
-                side = self._thinking
-                added[side] += words.lstrip() if self._saw_span and not self._begun[side] else self._space[side] + words
-                self._space[side], self._begun[side], self._may_open = span[len(words) :], True, False
+                self.thinking, self._saw_span, self._may_open = True, True, False
+            elif span == THINK_CLOSE and self.thinking:
+                self.thinking, self._may_open = False, True
             else:
-                self._space[self._thinking] += span
-            if not self._saw_span and not self._may_open:  # no span can come, so nothing need wait
-                added[False] += self._space[False]
-                self._space[False] = ""
+                added[self.thinking] += self._add(span, self.thinking)
         return added[True], added[False]
+
+    def _add(self, span: str, side: bool) -> str:
+        added = words = span.rstrip()
+        if words:
+            added = words.lstrip() if self._saw_span and not self._begun[side] else self._space[side] + words
+            self._space[side], self._begun[side], self._may_open = "", True, not side and words[-1] in ".!?。！？"
+        self._space[side] += span[len(words) :]
+        self._may_open |= not side and "\n" in span[len(words) :]
+        if self._begun[False] and not self._saw_span:  # a plain reply streams without delay
+            added, self._space[False] = added + self._space[False], ""
+        return added

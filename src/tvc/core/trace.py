@@ -1,11 +1,14 @@
 """What a model reasoned: segments of its own text, and what was put between them."""
 
-from dataclasses import dataclass, replace
+import json
+from dataclasses import asdict, dataclass, replace
 from itertools import accumulate
 from typing import Any, Literal
 
-from tvc.core.answers import THINK_CLOSE, THINK_OPEN, extract_answer
-from tvc.core.thinking import ThinkingSplitter
+from tvc.core.answers import extract_answer
+from tvc.core.context import LookView
+from tvc.core.reply import ReplyState
+from tvc.core.thinking import with_thinking
 
 Place = Literal["move", "append", "turn"]
 Show = Literal["image", "nothing", "blank"]
@@ -19,6 +22,7 @@ class Segment:
     text: str
     ids: tuple[int, ...]
     counted: int = 0  # its tokens, where a server wrote it and gave no ids
+    ended: FinishReason | Literal["look"] = "stop"  # `look` where one interrupted it
 
 
 @dataclass(frozen=True)
@@ -35,15 +39,16 @@ class Look:
     select: str | None = None  # the compressor, if one took the place of pooling
     cells: tuple[tuple[int, ...], ...] | None = None  # those that it kept of each image
     sent_sizes: tuple[tuple[int, int], ...] | None = None  # of the images sent to a server, which cannot pool
+    views: tuple[LookView, ...] = ()  # a trace of format 1 lists none
 
     @property
     def text(self) -> str:
         lead_in = f"\n{self.bridge}" if self.bridge else ""
         return lead_in + "\n" if self.place == "turn" else lead_in
 
-    @property
-    def restarts_reply(self) -> bool:
-        return self.place == "turn" or self.trigger == "answer"
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Look":
+        return cls(**_frozen(record) | {"views": tuple(LookView(**_frozen(view)) for view in record.get("views", ()))})
 
     def describe(self) -> str:
         how = f" selected by {self.select}" if self.select else f" pooled {self.pool}x{self.pool}" * (self.pool > 1)
@@ -64,14 +69,14 @@ class Cue:
 
 
 Part = Segment | Look | Cue
-_KINDS = {"stretch": Segment, "look": Look, "cue": Cue}
-_NAMES = {kind: name for name, kind in _KINDS.items()}
+_KINDS = {Segment: "stretch", Look: "look", Cue: "cue"}  # as they are stored
 
 
-def split_thinking(splitter: ThinkingSplitter, event: str | Part) -> list[tuple[str, str]]:
-    """(reasoning, content) pieces. After a look in a user's turn, a new reply begins."""
-    pieces = [splitter.feed(event if isinstance(event, str) else event.text)]
-    return [*pieces, splitter.end_turn()] if isinstance(event, Look) and event.place == "turn" else pieces
+def follow(state: ReplyState, event: str | Part) -> tuple[str, str]:
+    """Bring the state past a token's text or a whole part. Returns (more reasoning, more content)."""
+    if isinstance(event, str | Segment):
+        return state.write(event) if isinstance(event, str) else state.write(event.text, len(event.ids))
+    return state.insert(event.text, cues=isinstance(event, Cue), ends_turn=getattr(event, "place", "") == "turn")
 
 
 @dataclass(frozen=True)
@@ -104,19 +109,21 @@ class Trace:
 
     @property
     def reply(self) -> str:
-        """The model's last reply, without bridges. One that adds nothing leaves the previous reply standing."""
-        standing = current = ""
-        for part in self.parts:
+        """The last answer alone, without thinking, drafts or bridges. One that is empty leaves the one before."""
+        state, standing, current = ReplyState(self.opens_thinking), "", ""
+        for before, part in zip([None, *self.parts], self.parts, strict=False):
+            _, said = follow(state, part)
             if isinstance(part, Segment):
-                current += part.text
+                current += said
             elif isinstance(part, Cue):
                 standing = current = ""
-            elif part.restarts_reply:
+            elif part.place == "turn" or (isinstance(before, Segment) and before.ended != "look"):
                 standing, current = current.strip() or standing, ""
             else:  # the image stood between: "5." and "5" are not 5.5
                 current += "\n" if current.rstrip().endswith((".", "!", "?", "。")) else " "
-        never_closed = self.opens_thinking and THINK_CLOSE not in self.text
-        return THINK_OPEN * never_closed + (current.strip() or standing)
+        # A model may state its answer before it closes its thinking, and add nothing.
+        only_thought = "" if state.thinking else with_thinking(self.reasoning, "")
+        return (current + state.finish()[1]).strip() or standing or only_thought
 
     @property
     def reasoning(self) -> str:
@@ -129,14 +136,15 @@ class Trace:
         return self._split()[1]
 
     def _split(self) -> list[str]:
-        splitter = ThinkingSplitter(self.opens_thinking)
-        pieces = [piece for part in self.parts for piece in split_thinking(splitter, part)]
-        return ["".join(side) for side in zip(*pieces, splitter.end_turn(), strict=True)]
+        state = ReplyState(self.opens_thinking)
+        return [
+            "".join(side) for side in zip(*(follow(state, part) for part in self.parts), state.finish(), strict=True)
+        ]
 
     @property
     def finished(self) -> bool:
-        """Whether the reply came to an end of its own, or to a cued answer."""
-        return self.finish_reason == "stop" or any(isinstance(part, Cue) for part in self.parts)
+        """Whether the answer is whole, even if the reasoning before it had to be cut."""
+        return all(part.ended == "stop" for part in self.parts[-1:] if isinstance(part, Segment))
 
     @property
     def answer(self) -> str:
@@ -145,7 +153,11 @@ class Trace:
 
     def to_dict(self) -> dict[str, Any]:
         ends = accumulate(len(part.text) for part in self.parts)
-        placed = [(part, {**vars(part), "text_offset": end}) for part, end in zip(self.parts, ends, strict=True)]
+        placed = [
+            (part, {**asdict(part), "text_offset": end})
+            for part, end in zip(self.parts, ends, strict=True)
+            if not isinstance(part, Segment)
+        ]
         reasoning, content = self._split()
         return {
             "text": self.text,
@@ -153,7 +165,8 @@ class Trace:
             "content": content,
             "answer": self.answer,
             "finish_reason": self.finish_reason,
-            "looks": [fields for part, fields in placed if isinstance(part, Look)],
+            "finished": self.finished,
+            "looks": json.loads(json.dumps([fields for part, fields in placed if isinstance(part, Look)])),
             "no_look_reason": self.no_look_reason,
             "cues": [fields for part, fields in placed if isinstance(part, Cue)],
             "usage": {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens},
@@ -161,16 +174,34 @@ class Trace:
 
     def to_record(self) -> dict[str, Any]:
         """The stored form, which loses nothing."""
-        return vars(self) | {"parts": [{"kind": _NAMES[type(part)], **vars(part)} for part in self.parts]}
+        return vars(self) | {
+            "parts": [
+                {"kind": _KINDS[type(part)], **(asdict(part) if isinstance(part, Look) else vars(part))}
+                for part in self.parts
+            ]
+        }
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Trace":
-        def part(kind: str, **fields: Any) -> Part:
-            if "ids" in fields:
-                fields["ids"] = tuple(fields["ids"])
-            for name in ("cells", "sent_sizes"):
-                if fields.get(name) is not None:
-                    fields[name] = tuple(map(tuple, fields[name]))
-            return _KINDS[kind](**fields)
+        def part(index: int, kind: str, **fields: Any) -> Part:
+            if kind == "stretch":
+                return Segment(**{"ended": _ending_in_format_1(record, index)} | _frozen(fields))
+            return Look.from_record(fields) if kind == "look" else Cue(**fields)
 
-        return replace(cls(**record), parts=tuple(part(**fields) for fields in record["parts"]))
+        return replace(
+            cls(**record), parts=tuple(part(index, **fields) for index, fields in enumerate(record["parts"]))
+        )
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _frozen(each) for name, each in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+
+
+def _ending_in_format_1(record: dict[str, Any], index: int) -> str:
+    """Format 1 did not store how a segment ended. What follows it tells, except for an answer after a cut."""
+    parts = record["parts"]
+    if following := parts[index + 1 : index + 2]:
+        return following[0].get("reason") or ("stop" if following[0].get("trigger") == "answer" else "look")
+    return "stop" if any(part.get("reason", "stop") != "stop" for part in parts) else record["finish_reason"]

@@ -4,10 +4,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tvc.core.answers import THINK_CLOSE, THINK_OPEN
+from more_itertools import chunked
+
 from tvc.core.images import read_file
 from tvc.core.sentences import split_sentences
 from tvc.core.storage import Journal
+from tvc.core.thinking import read_thinking
 from tvc.curate.options import CurateOptions
 from tvc.engine.remote.endpoint import Endpoint, user_message
 from tvc.options import ModelOptions
@@ -43,8 +45,7 @@ class Captioner:
             self._endpoint.has_answered |= bool(self._offsets)
             self._endpoint.each(self._ask_server, missing, self._plan.concurrency)
             return
-        for start in range(0, len(missing), 64):
-            batch = missing[start : start + 64]
+        for batch in chunked(missing, 64):
             options: dict[str, Any] = {"max_new_tokens": _MAX_TOKENS, "max_image_tokens": self._plan.max_image_tokens}
             traces = self._model.ask_many([(source, _REQUEST) for _, source in batch], policy="none", **options)
             for (digest, _), trace in zip(batch, traces, strict=True):
@@ -66,10 +67,10 @@ class Captioner:
             self._store(image[0], reply.text, reply.finish_reason)
 
     def _store(self, digest: str, text: str, finish_reason: str) -> None:
-        caption = text.rpartition(THINK_CLOSE)[2].strip()
+        caption = read_thinking(text).content.strip()
         if finish_reason != "stop":  # its whole sentences, each once
             caption = " ".join(dict.fromkeys(split_sentences(caption)[:-1]))
-        if not caption or THINK_OPEN in caption:
+        if not caption:
             self._unusable = "a reply held no caption"
             return
         self._offsets[digest] = self._journal.append({"image": digest, "captioner": self._name, "caption": caption})

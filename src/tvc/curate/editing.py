@@ -4,8 +4,9 @@ import re
 from bisect import bisect_left
 from collections.abc import Iterator
 
-from tvc.core.answers import ANSWER_MARKER, THINK_CLOSE
-from tvc.core.sentences import ends_sentence, inside_block
+from tvc.core.answers import ANSWER_MARKER
+from tvc.core.sentences import between_sentences, open_block
+from tvc.core.thinking import end_of_thinking
 from tvc.policy.triggers import REFLECTION_MARKER
 
 # Markers that a sentence can lose and still be one.
@@ -22,7 +23,6 @@ _OPENER = r"[^\W\d_a-zß-öø-ÿα-ωа-я]"
 _BREAK = re.compile(
     rf"[.!?][\"'”’)*_]*(?=\s+(?:[*#>-]+ ?|\d+\. )*{_OPENER})|[。！？]|(?<=\S)(?=\n\s*\n[*# ]*{_OPENER})"
 )
-_UNESCAPED_DOLLAR = re.compile(r"(?<!\\)\$")
 _REACH = 0.3  # of the segment between two looks: how far a look moves to meet a reflection point
 _ANSWER_REACH_CHARACTERS = 300
 
@@ -44,7 +44,7 @@ def prune_reflections(text: str, cap: int) -> tuple[str, list[tuple[int, int]]] 
         end = min(end, spans[-1][0]) if spans else end
         whole_sentence = text[start:end].rstrip().endswith((".", "!", "。", "！")) or (spans and end == spans[-1][0])
         still_reflects = not whole_sentence and REFLECTION_MARKER.match(f". {text[end : end + 40]}")
-        if end > start and not still_reflects and not inside_block(text[:start]):
+        if end > start and not still_reflects and not open_block(text[:start]):
             spans.append((start, end))
     if len(spans) < excess:
         return None
@@ -72,8 +72,8 @@ def look_offsets(text: str, count: int) -> list[int]:
 
 def _end_of_reasoning(text: str) -> int:
     """Where thinking ends, or the final answer is first announced."""
-    if THINK_CLOSE in text:
-        return text.index(THINK_CLOSE)
+    if (end := end_of_thinking(text)) is not None:
+        return end
     closing = ANSWER_MARKER.finditer(text, max(0, len(text) - 4 * _ANSWER_REACH_CHARACTERS))
     starts = [marker.start() for marker in closing] or [len(text)]
     return next(start for start in starts if starts[-1] - start <= _ANSWER_REACH_CHARACTERS)
@@ -85,16 +85,5 @@ def _nearest_first(offsets: list[int], target: float) -> Iterator[int]:
 
 
 def _is_between_sentences(text: str, offset: int) -> bool:
-    before = text[:offset]
-    paragraph, line = before.rpartition("\n\n")[2], before.rpartition("\n")[2]
-    is_open = (
-        len(_UNESCAPED_DOLLAR.findall(paragraph)) % 2
-        or line.count("**") % 2
-        or line.count("`") % 2
-        or line.count("(") > line.count(")")
-        or line.lstrip().startswith(("|", "#"))
-        or re.fullmatch(r"\W*\*\*[^*]*\*\*\W*", line)  # a heading belongs with what follows it
-    )
-    following = text[offset : offset + 2]
-    ended = ends_sentence(before, following) or (following == "\n\n" and ends_sentence(before + following, "A"))
-    return ended and not is_open
+    before, following = text[:offset], text[offset : offset + 2]
+    return between_sentences(before, following) or (following == "\n\n" and between_sentences(before + following, "A"))

@@ -2,23 +2,20 @@
 
 import hashlib
 from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import islice
 
-from tvc.core.answers import THINK_CLOSE, THINK_OPEN, extract_answer
+from tvc.core.answers import extract_answer
 from tvc.core.errors import InputError
 from tvc.core.images import Picture
 from tvc.core.loops import text_loops
+from tvc.core.thinking import read_thinking
 from tvc.curate.editing import look_offsets, prune_reflections
 from tvc.curate.options import CurateOptions
 from tvc.curate.overlap import Overlap
-from tvc.data.examples import BadExample, Example, Revisit, picture_checker
+from tvc.data.examples import BadExample, Example, Revisit, with_pictures
 from tvc.grading.rules import grade
 from tvc.models.chat import Chat
 from tvc.runs.chains import Lengths
-
-WINDOW = 256
 
 
 @dataclass(frozen=True)
@@ -37,31 +34,18 @@ class Funnel:
         self._chat, self._lengths, self._plan = chat, lengths, plan
         self._overlap = Overlap(plan.exclude)
         self._seen: set[bytes] = set()
-        self._pictures = picture_checker()
 
     def windows(self, rows: Iterable[tuple[str, Example | BadExample]]) -> Iterator[list[Outcome]]:
-        """Tokenising and decoding images release the interpreter, so they run one window ahead of the rest."""
-        remaining = iter(rows)
-        with ThreadPoolExecutor() as pool:
-            ready = None
-            while True:
-                window = list(islice(remaining, WINDOW))
-                examples = [example for _, example in window]
-                started = (window, pool.submit(self._count_tokens, examples), pool.map(self._pictures, examples))
-                if ready:
-                    earlier, counts, pictures = ready
-                    facts = zip(earlier, counts.result(), pictures, strict=True)
-                    yield [self._sift(*row, tokens, found) for row, tokens, found in facts]
-                if not window:
-                    return
-                ready = started
+        for window in with_pictures(rows):
+            counts = self._count_tokens([each.example for each in window])
+            yield [self._sift(*each, tokens) for each, tokens in zip(window, counts, strict=True)]
 
     def _count_tokens(self, examples: list[Example | BadExample]) -> list[int]:
         most = self._chat.longest_token * (self._lengths.max_tokens + 1)  # more is too long whatever it holds
         return self._chat.count_tokens([each.response[:most] if isinstance(each, Example) else "" for each in examples])
 
     def _sift(
-        self, name: str, example: Example | BadExample, tokens: int, pictures: tuple[Picture, ...] | InputError
+        self, name: str, example: Example | BadExample, pictures: tuple[Picture, ...] | InputError, tokens: int
     ) -> Outcome:
         if isinstance(example, BadExample):
             return Outcome(name, reason=example.reason, detail=str(example))
@@ -90,7 +74,7 @@ class Funnel:
         response = example.response
         if text_loops(response):
             return "loop"
-        if not example.finished or response.count(THINK_OPEN) > response.count(THINK_CLOSE):
+        if not example.finished or read_thinking(response).is_open:
             return "truncated"
         if fault := self._lengths.fault(tokens) or (None if response.strip() else "too_short"):
             return fault

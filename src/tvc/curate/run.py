@@ -56,7 +56,7 @@ def curate(
     name = str(traces) if isinstance(traces, str | Path) else "the given rows"
     marks = [_mark(example) for _, example in first if isinstance(example, Example)]
     _refuse_to_replace_others(Path(out).expanduser(), name, marks)
-    with RunFolder(out, "curate", {}, "captions.jsonl") as folder:
+    with RunFolder(out, "curate", {}) as folder:
         settings = asdict(lengths) | asdict(plan) | {"captioner": plan.captioner_model or plan.captioner}
         described = {"model": checkpoint.name, "data": name}
         folder.describe(**described, **settings, first_rows=marks)

@@ -3,19 +3,26 @@
 import hashlib
 import io
 import os
-from collections.abc import Callable
+from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import chain, pairwise
 from pathlib import Path
+from typing import NamedTuple
 
+from more_itertools import chunked
 from PIL import Image
 
 from tvc.core.errors import InputError
 from tvc.core.images import Picture, load_picture
 from tvc.core.problem import Turn
-from tvc.core.storage import FORMAT_VERSION, Record, replacing
+from tvc.core.storage import Record, replacing
 from tvc.data.rows import Row
 from tvc.grading.key import AnswerKey
+
+FORMAT_VERSION = 1
+_WINDOW = 256
 
 
 @dataclass(frozen=True)
@@ -79,19 +86,29 @@ def store_image(image: Path | bytes, folder: Path) -> str:
     return Path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve())).as_posix()
 
 
-def picture_checker() -> Callable[[Example | BadExample], tuple[Picture, ...] | InputError]:
-    """Decoding is the only proof that an image can be trained on. A file is decoded once, and is not held."""
+class Checked(NamedTuple):
+    id: str
+    example: Example | BadExample
+    pictures: tuple[Picture, ...] | InputError
+
+
+def with_pictures(rows: Iterable[tuple[str, Example | BadExample]]) -> Iterator[list[Checked]]:
+    """Window by window. Decoding is the only proof that an image can be trained on, and runs one window ahead."""
 
     @lru_cache(maxsize=65_536)
     def on_disk(path: Path) -> Picture:
         return replace(load_picture(path), content=path.absolute())
 
-    def check(example: Example | BadExample) -> tuple[Picture, ...] | InputError:
-        if isinstance(example, BadExample):
-            return example
+    def check(row: tuple[str, Example | BadExample]) -> Checked:
+        if isinstance(example := row[1], BadExample):
+            return Checked(*row, example)
         try:
-            return tuple(on_disk(each) if isinstance(each, Path) else load_picture(each) for each in example.images)
+            return Checked(
+                *row, tuple(on_disk(each) if isinstance(each, Path) else load_picture(each) for each in example.images)
+            )
         except InputError as error:
-            return error
+            return Checked(*row, error)
 
-    return check
+    with ThreadPoolExecutor() as pool:
+        for ready, _ in pairwise(pool.map(check, window) for window in chain(chunked(rows, _WINDOW), [[]])):
+            yield list(ready)

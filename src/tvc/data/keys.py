@@ -3,13 +3,24 @@
 import re
 from string import ascii_uppercase
 
-from tvc.data.benchmarks import Benchmark
+from tvc.data.benchmarks import CUSTOM, Benchmark
+from tvc.data.image_cells import IMAGE_HEADERS
 from tvc.data.rows import Row
 from tvc.grading.key import AnswerKey, Metric
 
 ID_COLUMNS = ("id", "pid", "sample_index", "question_id", "questionid", "index")
 GOLD_COLUMNS = ("gold", "ground_truth", "answer", "answers", "final_answer", "label")
 CHOICE_COLUMNS = ("choices", "options")
+# For each of our columns, the headers that mean it.
+ROLES = {
+    "id": ID_COLUMNS,
+    "question": CUSTOM.question,
+    "answer": GOLD_COLUMNS,
+    "choices": CHOICE_COLUMNS,
+    "cluster": ("cluster",),
+    "image": IMAGE_HEADERS,
+    "images": IMAGE_HEADERS,
+}
 _MAX_DECIMALS = 100
 
 

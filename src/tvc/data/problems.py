@@ -11,24 +11,15 @@ from typing import Any
 from tvc.core.errors import InputError
 from tvc.core.images import load_picture
 from tvc.core.problem import Problem
-from tvc.data.benchmarks import CUSTOM, Benchmark, infer_benchmark
+from tvc.data.benchmarks import Benchmark, infer_benchmark
 from tvc.data.image_cells import IMAGE_HEADERS, image_cells, read_image
-from tvc.data.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_identity, read_key
+from tvc.data.keys import ROLES, read_identity, read_key
 from tvc.data.rows import Row
 from tvc.data.source import Data, DataOptions, Source
 from tvc.grading.choices import choices_in, right_letters
 from tvc.grading.key import AnswerKey
 from tvc.grading.values import plain_words
 
-_ROLES = {
-    "question": CUSTOM.question,
-    "answer": GOLD_COLUMNS,
-    "image": IMAGE_HEADERS,
-    "images": IMAGE_HEADERS,
-    "id": ID_COLUMNS,
-    "choices": CHOICE_COLUMNS,
-    "cluster": ("cluster",),
-}
 _FIGURE_LINK = re.compile(r"!\[[^\]\n]{0,200}\]\([^)\s]{0,2000}\)")
 
 
@@ -64,7 +55,8 @@ class ProblemSet:
     def __init__(self, data: Data, options: DataOptions, needs_gold: bool = True, needs_images: bool = True) -> None:
         """Reads every row once, so that a bad one is named before any slow work."""
         self.limit, self._needs_gold = options.limit, needs_gold
-        self._source = Source(data, options, _ROLES, usual_file="problems")
+        self.reading = {name: value for name, value in vars(options).items() if name != "limit"}
+        self._source = Source(data, options, ROLES, usual_file="problems")
         self.name = self._source.name
         first = next(iter(self._source), None)
         if first is None:

@@ -5,23 +5,14 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvc.core.errors import InputError
-from tvc.data.benchmarks import BENCHMARKS, CUSTOM, Benchmark, infer_benchmark
-from tvc.data.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_identity, read_key
+from tvc.data.benchmarks import BENCHMARKS, Benchmark, infer_benchmark
+from tvc.data.keys import GOLD_COLUMNS, ROLES, read_identity, read_key
 from tvc.data.rows import Row
 from tvc.data.source import DataOptions, DataPath, Source
 from tvc.grading.key import AnswerKey, Verdict
 
 RESPONSE_COLUMNS = ("response", "prediction", "model_answer", "model_output", "output", "completion")
-_ROLES = {
-    "response": RESPONSE_COLUMNS,
-    "gold": GOLD_COLUMNS,
-    "answer": GOLD_COLUMNS,
-    "id": ID_COLUMNS,
-    "question": CUSTOM.question,
-    "choices": CHOICE_COLUMNS,
-    "cluster": ("cluster",),
-    "correct": ("correct",),
-}
+_ROLES = ROLES | {"response": RESPONSE_COLUMNS, "gold": GOLD_COLUMNS, "correct": ("correct",)}
 _TRUTH = {"true": 1.0, "yes": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "no": 0.0, "0": 0.0, "0.0": 0.0}
 
 
@@ -79,7 +70,7 @@ def _response(
         )
     facts = row.cells if is_ours and "resolved_policy" in row.cells else None
     reply = row.text("final_reply") if facts else row.text(*RESPONSE_COLUMNS)
-    finished = row.text("finish_reason").lower() not in ("length", "max_tokens", "loop") or bool(
-        facts and facts["cues"]
-    )
+    # A run of format 1 does not say whether an answer was whole. It took any that was cued for whole.
+    cut = row.text("finish_reason").lower() in ("length", "max_tokens", "loop")
+    finished = facts.get("finished", not cut or bool(facts["cues"])) if facts else not cut
     return Response(identifier, cluster, benchmark, key, reply, finished, row.text("policy"), given, facts)

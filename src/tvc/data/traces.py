@@ -8,31 +8,21 @@ from typing import Any
 
 from tvc.core.errors import InputError
 from tvc.core.problem import ROLES, Turn
-from tvc.core.storage import FORMAT_VERSION
 from tvc.core.thinking import with_thinking
+from tvc.data import keys
 from tvc.data.benchmarks import BENCHMARKS, CUSTOM
-from tvc.data.examples import BadExample, Example, Revisit
-from tvc.data.image_cells import IMAGE_COLUMNS, find_image, image_cells
-from tvc.data.keys import CHOICE_COLUMNS, GOLD_COLUMNS, ID_COLUMNS, read_key
+from tvc.data.examples import FORMAT_VERSION, BadExample, Example, Revisit
+from tvc.data.image_cells import find_image, image_cells
+from tvc.data.keys import ID_COLUMNS, read_key
 from tvc.data.problems import with_choices, with_preamble
 from tvc.data.responses import RESPONSE_COLUMNS
 from tvc.data.rows import Row
 from tvc.data.sharegpt import CONVERSATION_COLUMNS, from_sharegpt
 from tvc.data.source import Data, DataOptions, Source
-from tvc.engine.remote.endpoint import NATURAL_ENDS
+from tvc.engine.remote.client import NATURAL_ENDS
 from tvc.grading.key import AnswerKey
 
-_ROLES = {
-    "question": CUSTOM.question,
-    "response": RESPONSE_COLUMNS,
-    "answer": GOLD_COLUMNS,
-    "image": IMAGE_COLUMNS,
-    "images": IMAGE_COLUMNS,
-    "id": ID_COLUMNS,
-    "choices": CHOICE_COLUMNS,
-    "caption": ("caption",),
-    "conversations": CONVERSATION_COLUMNS,
-}
+_ROLES = keys.ROLES | {"response": RESPONSE_COLUMNS, "caption": ("caption",), "conversations": CONVERSATION_COLUMNS}
 
 
 def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Example | BadExample]]:

@@ -2,28 +2,28 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from matplotlib import colormaps
 from PIL import Image
 
+from tvc.core.images import Box
 from tvc.models.family import Grid
 
 HEAT_SIDE = 32
 
 
-def spread(cells: torch.Tensor, grid: Grid) -> np.ndarray:
-    """[moments, cells] -> [moments, side, side], keeping the total. Tiles and the overview each cover the picture."""
-    tiles = cells.new_zeros(len(cells), grid.tiles, grid.height, grid.width)
-    tiles.flatten(1)[:, list(grid.shown)] = cells
-    layers = [tiles[:, -1]]
-    if grid.tiles > 1:
-        by_row = tiles[:, :-1].unflatten(1, (grid.tile_rows, grid.tile_columns)).transpose(2, 3)
-        layers.append(by_row.reshape(len(cells), grid.tile_rows * grid.height, grid.tile_columns * grid.width))
-    heat = torch.zeros(len(cells), HEAT_SIDE, HEAT_SIDE)
-    for layer in layers:
-        resized = F.adaptive_avg_pool2d(layer, HEAT_SIDE)
-        heat += resized * (layer.sum((1, 2)) / resized.sum((1, 2)).clamp(min=1e-30))[:, None, None]
-    return heat.numpy()
+def spread(cells: torch.Tensor, grid: Grid, box: Box = (0, 0, 1, 1)) -> np.ndarray:
+    """[moments, cells] -> [moments, side, side], keeping the total. The cells lie within `box`."""
+    left, top, right, bottom = box
+    maps = grid.maps(cells)
+    return sum(
+        _overlaps(top, bottom, each.shape[1]) @ each.numpy() @ _overlaps(left, right, each.shape[2]).T for each in maps
+    )  # type: ignore[return-value]
+
+
+def _overlaps(start: float, stop: float, cells: int) -> np.ndarray:
+    """[side, cells]: the share of each cell that lies in each row or column of the map."""
+    own, edges = np.linspace(start, stop, cells + 1), np.linspace(0, 1, HEAT_SIDE + 1)[:, None]
+    return (np.minimum(own[1:], edges[1:]) - np.maximum(own[:-1], edges[:-1])).clip(0) / np.diff(own)
 
 
 def overlay(image: Image.Image, heat: np.ndarray) -> Image.Image:

@@ -13,8 +13,7 @@ from tvc.core.context import Context, View
 from tvc.core.trace import Segment, Trace
 from tvc.diagnose.heat import HEAT_SIDE, spread
 from tvc.engine.coroutines import Coroutine, gather
-from tvc.engine.local import LocalEngine
-from tvc.engine.protocol import Probe, observe
+from tvc.engine.protocol import Engine, Probe, observe
 from tvc.models.renderer import Renderer
 
 _LOGITS_AT_ONCE = 2 * 2**20
@@ -35,7 +34,7 @@ def windows_at(moments: Sequence[int], tokens: int) -> list[range]:
     return [range(start, max(start + 1, stop)) for start, stop in zip(starts, stops, strict=True)]
 
 
-def measure(engine: LocalEngine, renderer: Renderer, trace: Trace, moments: Sequence[int]) -> Coroutine[Reliance]:
+def measure(engine: Engine, renderer: Renderer, trace: Trace, moments: Sequence[int]) -> Coroutine[Reliance]:
     """Two prefills, with and without the images. Segments share them, unless a move changed the context."""
     windows, first = windows_at(moments, trace.completion_tokens), 0
     attention, image_share, dependence = [], [], []
@@ -60,7 +59,7 @@ def measure(engine: LocalEngine, renderer: Renderer, trace: Trace, moments: Sequ
     return Reliance(np.concatenate(attention), np.concatenate(image_share), np.concatenate(dependence), heat)
 
 
-def _hellinger(engine: LocalEngine, first: torch.Tensor, second: torch.Tensor, vocabulary: int) -> np.ndarray:
+def _hellinger(engine: Engine, first: torch.Tensor, second: torch.Tensor, vocabulary: int) -> np.ndarray:
     """|sqrt(p) - sqrt(q)| / sqrt(2): 0 for equal predictions, 1 for disjoint ones."""
     step, distances = max(1, _LOGITS_AT_ONCE // vocabulary), np.empty(len(first))
     for start in range(0, len(first), step):
@@ -71,10 +70,9 @@ def _hellinger(engine: LocalEngine, first: torch.Tensor, second: torch.Tensor, v
 
 
 def _add_heat(heat: np.ndarray, cell_attention: torch.Tensor, context: Context, renderer: Renderer) -> None:
-    """Every showing of a picture adds to its map. Showings come in whole sets, in the pictures' order."""
-    views = [segment for segment in context if isinstance(segment, View)]
+    """Every view adds to the map of its image, within its box."""
+    views = [part for part in context if isinstance(part, View)]
     grids = [renderer.family.grid(view) for view in views]
-    for index, cells in enumerate(cell_attention.split([grid.cells for grid in grids], dim=1)):
-        picture = index % len(renderer.pictures)
-        if views[index].picture == renderer.pictures[picture]:  # not a blank control
-            heat[:, picture] += spread(cells, grids[index])
+    for view, grid, cells in zip(views, grids, cell_attention.split([grid.cells for grid in grids], 1), strict=True):
+        if not view.source.blank:
+            heat[:, view.source.image] += spread(cells, grid, view.source.box)

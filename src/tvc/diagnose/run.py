@@ -17,17 +17,15 @@ from tvc.diagnose.options import DiagnoseOptions
 from tvc.diagnose.reliance import measure
 from tvc.diagnose.removal import chain_tokens, finish_without_images
 from tvc.engine.coroutines import Coroutine
-from tvc.engine.local import LocalEngine
 from tvc.inference.model import Model
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
-from tvc.options import ClusterOptions
+from tvc.options import ClusterOptions, Options
 from tvc.policy import Policy
-from tvc.runs.cluster import open_cluster
-from tvc.runs.folder import RunFolder
 from tvc.runs.report.html import render
 from tvc.runs.report.plots import svg_uri
-from tvc.runs.runner import Runner, fixed_settings
+from tvc.runs.resuming import StoredSettings
+from tvc.runs.runner import Runner, open_run
 
 _EXAMPLES = 4
 
@@ -37,7 +35,7 @@ def diagnose(
     problems: Data | ProblemSet,
     out: DataPath,
     *,
-    policies: Sequence[str | Policy] = ("none",),
+    policies: Sequence[str | Policy] | None = None,
     plan: DiagnoseOptions | None = None,
     data: DataOptions | None = None,
     cluster: ClusterOptions | None = None,
@@ -47,35 +45,31 @@ def diagnose(
 
     The model without looks is always measured too. The top-level curves are those of the first of `policies`.
     """
-    settings, chosen, plan = model.settle(options), model.policies(policies), plan or DiagnoseOptions()
+    stored = StoredSettings(out, "diagnose")
+    model, plan = stored.model(model), stored.options(DiagnoseOptions, plan)
+    settings, chosen = model.settle(stored.keywords(Options, options)), stored.policies(model, policies, ["none"])
     if all(policy.can_look for policy in chosen.values()):
         chosen["none"] = Policy()
     if not isinstance(problems, ProblemSet):
-        problems = ProblemSet(problems, data or DataOptions(), needs_gold=False)
+        problems = ProblemSet(problems, stored.options(DataOptions, data), needs_gold=False)
     graded = any(item.key.golds for item in problems)
     tasks = {name: f"{policy.identity}{' with removal' * graded}" for name, policy in chosen.items()}
 
-    model.check_continues("Removing the image in mid-chain")
-    if not graded and not model.observes:
+    model.capabilities.check_continues("Removing the image in mid-chain")
+    if not graded and not model.capabilities.observes:
         raise InputError("On a server only removal can be measured, which needs gold answers; add them.")
 
     own = {"cuts": plan.cuts, "moments": list(plan.moments)}
-    with (
-        open_cluster(model, cluster) as workers,
-        RunFolder(out, "diagnose", fixed_settings(model, settings, workers) | own, "traces.jsonl") as folder,
-    ):
-        runner = Runner(folder, problems, settings)
-        described = {"model": model.name, "data": problems.name, "benchmark": problems.benchmark.name}
-        resolved = {name: str(policy) for name, policy in chosen.items()}
-        folder.describe(**described, metric=problems.metric, policies=resolved, limit=problems.limit)
+    with open_run("diagnose", out, problems, settings, model, cluster, own) as runner:
+        runner.describe(policies={name: str(policy) for name, policy in chosen.items()})
         study = partial(_study, plan, graded)
-        runner.collect(model, workers, {tasks[name]: partial(study, policy) for name, policy in chosen.items()})
+        runner.collect({tasks[name]: partial(study, policy) for name, policy in chosen.items()})
 
         summaries = [
             {"policy": name, "can_look": policy.can_look} | summarise(runner.records(tasks[name]))
             for name, policy in chosen.items()
         ]
-        summary = summaries[0] | described
+        summary = summaries[0] | runner.subject
         summary |= {
             "policies": summaries,
             "findings": findings(summaries, plan.cuts),
@@ -83,8 +77,8 @@ def diagnose(
             "complete": not runner.failures and all(each["n"] for each in summaries),
             "seconds": runner.seconds,
         }
-        folder.write_json("summary.json", summary)
-        _write_report(folder, summary, runner, tasks, model, plan, asdict(settings) | asdict(plan))
+        runner.folder.write_json("summary.json", summary)
+        _write_report(summary, runner, tasks, model, plan, asdict(settings) | asdict(plan))
     return summary
 
 
@@ -95,7 +89,7 @@ def _study(plan: DiagnoseOptions, graded: bool, policy: Policy, model: Model, re
         return record
     # Measuring comes first: its pass without the image leaves in the cache the prefix of every cut.
     engine = model.engine
-    reliance = (yield from measure(engine, renderer, trace, plan.moments)) if isinstance(engine, LocalEngine) else None
+    reliance = (yield from measure(engine, renderer, trace, plan.moments)) if engine.capabilities.observes else None
     if graded:
         endings = yield from finish_without_images(engine, renderer, trace, plan.cuts)
         record["cuts"] = [ending.to_record() for ending in endings]
@@ -115,7 +109,6 @@ def _study(plan: DiagnoseOptions, graded: bool, policy: Policy, model: Model, re
 
 
 def _write_report(
-    folder: RunFolder,
     summary: Record,
     runner: Runner,
     tasks: dict[str, str],
@@ -123,7 +116,7 @@ def _write_report(
     plan: DiagnoseOptions,
     settings: Record,
 ) -> None:
-    (plots := folder.path / "plots").mkdir(exist_ok=True)
+    (plots := runner.folder.path / "plots").mkdir(exist_ok=True)
     for stale in plots.glob("*.png"):
         stale.unlink()
     figures = draw(sorted(summary["policies"], key=lambda each: each["can_look"]))
@@ -140,4 +133,4 @@ def _write_report(
             if len(seen) == _EXAMPLES:
                 break
     uris = {name: svg_uri(figure) for name, figure in figures.items()}
-    render("diagnosis.html", folder.path, summary=summary, plots=uris, examples=examples, settings=settings)
+    render("diagnosis.html", runner.folder.path, summary=summary, plots=uris, examples=examples, settings=settings)

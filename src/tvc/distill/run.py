@@ -2,31 +2,30 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from dataclasses import replace
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tvc.core.answers import THINK_CLOSE
 from tvc.core.errors import InputError
 from tvc.core.loops import text_loops
 from tvc.core.problem import Turn
 from tvc.core.prompts import word
 from tvc.core.storage import Record, json_line, replacing
+from tvc.core.thinking import read_thinking
 from tvc.data.examples import Example
 from tvc.data.image_cells import find_image
 from tvc.data.problems import Item, ProblemSet
 from tvc.data.responses import Response
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.distill.options import TeacherOptions
-from tvc.distill.teachers import LocalTeacher, RemoteTeacher, Teacher
+from tvc.distill.teachers import LocalTeacher, RemoteTeacher
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.key import Verdict
 from tvc.options import ClusterOptions, Options
 from tvc.runs.chains import Lengths
-from tvc.runs.cluster import open_cluster
 from tvc.runs.folder import RunFolder
-from tvc.runs.runner import Runner
+from tvc.runs.resuming import StoredSettings
+from tvc.runs.runner import Runner, open_run
 from tvc.runs.verdicts import with_verdicts
 
 if TYPE_CHECKING:
@@ -58,23 +57,27 @@ def distill(
     **options: Any,
 ) -> dict[str, Any]:
     """Run, or resume, a distillation from `teacher`'s server or the local `model`. `tell` hears the estimates."""
+    stored = StoredSettings(out, "distill")
+    model, options = stored.model(model) if model else None, stored.keywords(Options, options)
     settings = model.settle(options) if model else Options.from_keywords(options).with_defaults()
-    plan, judge, lengths = teacher or TeacherOptions(), judge or JudgeOptions(), lengths or Lengths()
+    plan, judge, lengths = (
+        stored.options(TeacherOptions, teacher),
+        judge or JudgeOptions(),
+        stored.options(Lengths, lengths),
+    )
     if bool(plan.teacher) == bool(model):
         raise InputError("Name one teacher: a server with --teacher and --teacher-model, or a local --model.")
-    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, data or DataOptions())
+    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, stored.options(DataOptions, data))
     greedy, sampled = range(1), range(1, plan.samples + 1)
 
-    with ExitStack() as held:
-        workers = held.enter_context(open_cluster(model, cluster))
-        asked: Teacher = (
-            LocalTeacher(model, workers, plan, settings, lengths)
-            if model
-            else RemoteTeacher(plan, settings, lengths, judge.concurrency)
-        )
-        folder = held.enter_context(RunFolder(out, "distill", asked.fixed, "replies.jsonl"))
-        runner = Runner(folder, problems, settings)
-        folder.describe(data=problems.name, samples=plan.samples, limit=problems.limit, **vars(lengths))
+    asked = (
+        LocalTeacher(plan, settings, lengths) if model else RemoteTeacher(plan, settings, lengths, judge.concurrency)
+    )
+    # Not the URL: the same model may come back on another port.
+    fixed = {} if model else {"teacher_model": plan.teacher_model, **vars(settings)}
+    with open_run("distill", out, problems, settings, model, cluster, fixed) as runner:
+        folder = runner.folder
+        runner.describe(samples=plan.samples, **vars(lengths))
         referee = Judge(judge, folder.path / "judge.jsonl") if judge.judge else None
 
         first = runner.count_missing(["0"])
@@ -129,7 +132,7 @@ def _fault(reply: Record, verdict: Verdict) -> str | None:
         return "loop"
     if reply["finish_reason"] != "stop":
         return "truncated"
-    if reply["text"].rstrip().endswith(THINK_CLOSE):
+    if not read_thinking(reply["text"]).content.strip():
         return "unanswered"
     if verdict.score == 1:  # under ANLS a near miss counts as correct, but must not be taught
         return None

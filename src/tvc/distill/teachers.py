@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from functools import cache, partial
 from itertools import chain, starmap
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from tvc.core.errors import InputError
 from tvc.core.prompts import word
@@ -22,24 +22,11 @@ from tvc.engine.remote.endpoint import Endpoint, Reply, user_message
 from tvc.options import DEFAULT_MAX_NEW_TOKENS, Options
 from tvc.policy import Policy
 from tvc.runs.chains import Lengths
-from tvc.runs.cluster import Cluster
-from tvc.runs.runner import Runner, fixed_settings
+from tvc.runs.runner import Runner
 
 if TYPE_CHECKING:
     from tvc.inference.model import Model
     from tvc.models.renderer import Renderer
-
-
-class Teacher(Protocol):
-    fixed: Record  # the settings on which its replies depend
-
-    @property
-    def calls(self) -> int: ...
-
-    @property
-    def failure(self) -> str | None: ...
-
-    def ask(self, runner: Runner, attempts: range, ids: Collection[str] | None) -> None: ...
 
 
 def _at(options: Options, attempt: int) -> Options:
@@ -60,8 +47,6 @@ class RemoteTeacher:
             )
         self._options, self._concurrency = _with_room(options, lengths), concurrency
         self._endpoint = Endpoint("teacher", str(teacher.teacher), str(teacher.teacher_model), teacher.max_calls)
-        # Not the URL: the same model may come back on another port.
-        self.fixed = {"teacher_model": teacher.teacher_model, **asdict(options)}
 
     @property
     def calls(self) -> int:
@@ -114,19 +99,16 @@ class RemoteTeacher:
 
 
 class LocalTeacher:
-    def __init__(
-        self, model: "Model", cluster: Cluster | None, teacher: TeacherOptions, options: Options, lengths: Lengths
-    ) -> None:
-        self._model, self._cluster, self._options = model, cluster, _with_room(options, lengths)
+    def __init__(self, teacher: TeacherOptions, options: Options, lengths: Lengths) -> None:
+        self._options = _with_room(options, lengths)
         self._max_calls = math.inf if teacher.max_calls is None else teacher.max_calls
-        self.fixed = fixed_settings(model, options, cluster)
         self.calls = 0
         self.failure: str | None = None
 
     def ask(self, runner: Runner, attempts: range, ids: Collection[str] | None) -> None:
         tasks = {str(attempt): partial(_reply, attempt) for attempt in attempts}
         options, left = _at(self._options, attempts.start), self._max_calls - self.calls
-        self.calls += runner.collect(self._model, self._cluster, tasks, ids=ids, options=options, most=left)
+        self.calls += runner.collect(tasks, ids=ids, options=options, most=left)
         if self.calls >= self._max_calls and runner.count_missing(tasks, ids):
             self.failure = f"--max-calls {self._max_calls} was reached"
 

@@ -2,7 +2,7 @@
 
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import accumulate
@@ -21,7 +21,7 @@ from tvc.engine.generation import Generation
 from tvc.engine.kernels import Kernels
 from tvc.engine.observer import Observer
 from tvc.engine.pages import PAGE_TOKENS, PagePool, pages_for
-from tvc.engine.protocol import Continuation, Request
+from tvc.engine.protocol import Capabilities, Continuation, Request
 from tvc.engine.sampler import NOT_FINITE, sample
 from tvc.engine.scheduler import Chunk, Scheduler
 from tvc.engine.signals import ShareMeter, record_margins
@@ -46,6 +46,8 @@ class Work:
 
 
 class LocalEngine:
+    capabilities = Capabilities()
+
     def __init__(
         self,
         family: Family,
@@ -123,13 +125,22 @@ class LocalEngine:
                 raise
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        """[tokens, vocabulary] predictions from some of an observation's states."""
         with self._lock, torch.inference_mode(), self._on_device():
             return self._decoder.logits(states)
 
     def cells(self, view: View) -> torch.Tensor:
         with self._lock, torch.inference_mode(), self._on_device():
             return self.features.cells(view)
+
+    def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
+        pool, work = self.scheduler.pool, self.work
+        return {
+            "cache_pages": ("Pages of the KV cache.", lambda: pool.size),
+            "cache_pages_in_use": ("Pages that a sequence holds.", lambda: pool.size - pool.available),
+            "engine_steps": ("Forward passes so far.", lambda: work.steps),
+            "tokens_drafted": ("Tokens guessed ahead so far.", lambda: work.drafted),
+            "tokens_accepted": ("Those of them that were right.", lambda: work.accepted),
+        }
 
     def _start(self, request: Request) -> Generation:
         generation = Generation(request, self._family)

@@ -1,12 +1,14 @@
 """What every engine does: continue a context until told to stop. It knows nothing of look-backs."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
 import torch
 
-from tvc.core.context import Context, Signal, View
+from tvc.core.context import Context, Message, Signal, Tokens, View
+from tvc.core.errors import InputError
 from tvc.engine.coroutines import Coroutine
 
 
@@ -20,6 +22,7 @@ class Sampling:
     repetition_penalty: float = 1.0
     seed: int = 0
     first_index: int = 0
+    banned: Tokens = ()
 
 
 @dataclass(frozen=True)
@@ -36,13 +39,14 @@ class Request:
     max_tokens: int
     sampling: Sampling = Sampling()
     probe: Probe | None = None
+    messages: tuple[Message, ...] = ()  # in place of a context, for an engine that cannot continue one
 
 
 @dataclass
 class Observation:
     """A probe's result. Attention is averaged over heads, and cells stand in the order of the context."""
 
-    states: torch.Tensor  # [tokens, D], from which `LocalEngine.logits` gives the predictions
+    states: torch.Tensor  # [tokens, D], from which `Engine.logits` gives the predictions
     image_shares: torch.Tensor  # [tokens, layers] attention on all image cells together
     cell_attention: torch.Tensor  # [windows, cells], averaged over layers
 
@@ -54,13 +58,25 @@ class Continuation:
     ids: list[int] = field(default_factory=list)
     ended: Literal["stop", "length"] | None = None
     failure: Exception | None = None  # why it cannot go on; other continuations still can
-    usage: dict[str, int] | None = None  # from a server whose `ids` are pieces of text
+    pieces: list[str] = field(default_factory=list)  # in place of ids, in reply to messages
+    usage: dict[str, int] | None = None  # as a server counted them
     observation: Observation | None = None
     margins: list[float] = field(default_factory=list)  # one a token, with the signal `margin`
     image_shares: list[float] = field(default_factory=list)  # one a block of tokens, with the signal `attention`
 
 
+@dataclass(frozen=True)
+class Capabilities:
+    observes: bool = True  # answers probes, measures signals and gives an image's features
+    only_messages: str | None = None  # why it takes whole messages and no context, if so
+
+    def check_continues(self, purpose: str) -> None:
+        if self.only_messages:
+            raise InputError(f"{purpose} needs a server that continues a reply, but {self.only_messages}.")
+
+
 class Engine(Protocol):
+    capabilities: Capabilities
     context_length: int
     max_batch: int
 
@@ -71,7 +87,13 @@ class Engine(Protocol):
         """Advance the open continuations."""
 
     def cells(self, view: View) -> torch.Tensor:
-        """[cells, D] features of an image."""
+        """[cells, D] features of an image, if it observes."""
+
+    def logits(self, states: torch.Tensor) -> torch.Tensor:
+        """[tokens, vocabulary] predictions from some of an observation's states."""
+
+    def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
+        """For monitoring: each figure's meaning, and how to read it."""
 
 
 def observe(engine: Engine, context: Context, probe: Probe) -> Coroutine[Observation]:

@@ -17,13 +17,16 @@ NOT_FINITE = -1
 def sample(logits: torch.Tensor, generations: list[Generation], banned: torch.Tensor) -> torch.Tensor:
     """One token for each row of `logits`, which is overwritten, or `NOT_FINITE`."""
     logits.index_fill_(1, banned, -torch.inf)
-    random_rows, repeats = defaultdict(list), defaultdict(list)
+    random_rows, repeats, bans = defaultdict(list), defaultdict(list), []
     for row, generation in enumerate(generations):
         sampling = generation.request.sampling
+        bans += [row * logits.shape[1] + token for token in sampling.banned if token < logits.shape[1]]
         if sampling.repetition_penalty != 1:
             repeats[sampling.repetition_penalty].append(np.array(generation.ids) + row * logits.shape[1])
         if sampling.temperature:
             random_rows[sampling.temperature, sampling.top_k, sampling.top_p].append(row)
+    if bans:
+        logits.view(-1).index_fill_(0, upload(torch.tensor(bans), logits.device), -torch.inf)
     for penalty, seen in repeats.items():
         logits = _penalised(logits.float(), upload(torch.from_numpy(np.concatenate(seen)), logits.device), penalty)
     tokens = likeliest(logits)

@@ -13,17 +13,16 @@ from tvc.data.responses import Response
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.engine.coroutines import Coroutine
 from tvc.evaluate.flips import write_report
-from tvc.evaluate.scoreboard import Arm, findings, summarise
+from tvc.evaluate.scoreboard import Arm, Evaluation, findings, summarise
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.key import Verdict
 from tvc.inference.model import Model
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
-from tvc.options import ClusterOptions
+from tvc.options import ClusterOptions, Options
 from tvc.policy import Policy
-from tvc.runs.cluster import open_cluster
-from tvc.runs.folder import RunFolder
-from tvc.runs.runner import Runner, fixed_settings
+from tvc.runs.resuming import StoredSettings
+from tvc.runs.runner import open_run
 from tvc.runs.verdicts import verdict_record, with_verdicts
 
 
@@ -33,54 +32,57 @@ def evaluate(
     out: DataPath,
     *,
     policies: Sequence[str | Policy] | None = None,
-    samples: int = 1,
+    samples: int | None = None,
     data: DataOptions | None = None,
     judge: JudgeOptions | None = None,
     cluster: ClusterOptions | None = None,
     **options: Any,
-) -> dict[str, Any]:
+) -> Evaluation:
     """Run, or resume, an evaluation in the folder `out`. Returns what `tvc eval --json` prints.
 
     By default `none` is compared with `model.usual_look`.
     """
-    policies = ("none", model.usual_look) if policies is None else policies
-    settings, chosen = model.settle(options), model.policies(policies)
+    stored = StoredSettings(out, "eval")
+    model, samples = stored.model(model), stored.values.get("samples", 1) if samples is None else samples
+    settings, chosen = (
+        model.settle(stored.keywords(Options, options)),
+        stored.policies(model, policies, ("none", model.usual_look)),
+    )
     settings.check_samples(samples)
-    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, data or DataOptions())
+    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, stored.options(DataOptions, data))
     plan = {
         f"{policy.identity} #{sample}": (name, sample) for name, policy in chosen.items() for sample in range(samples)
     }
+
+    verdicts: dict[tuple[str, str], Verdict] = {}  # by the rules, as replies finish
 
     def response(item: Item, record: Record) -> Response:
         (name, sample), trace = plan[record["task"]], Trace.from_record(record["trace"])
         facts = {"sample": sample, "resolved_policy": str(chosen[name]), **trace.to_dict()}
         return Response(
-            item.id, item.cluster, problems.benchmark, item.key, trace.reply, trace.finished, name, facts=facts
+            item.id,
+            item.cluster,
+            problems.benchmark,
+            item.key,
+            trace.reply,
+            trace.finished,
+            name,
+            verdicts.pop((item.id, record["task"]), None),
+            facts,
         )
 
-    with (
-        open_cluster(model, cluster) as workers,
-        RunFolder(out, "eval", fixed_settings(model, settings, workers), "traces.jsonl") as folder,
-    ):
-        runner = Runner(folder, problems, settings)
-        described = {"model": model.name, "data": problems.name, "benchmark": problems.benchmark.name}
-        folder.describe(
-            **described,
-            metric=problems.metric,
-            policies={name: str(policy) for name, policy in chosen.items()},
-            samples=samples,
-            limit=problems.limit,
-            judge_model=judge.judge_model if judge else None,
-        )
+    with open_run("eval", out, problems, settings, model, cluster, {}) as runner:
+        folder, resolved = runner.folder, {name: str(policy) for name, policy in chosen.items()}
+        runner.describe(policies=resolved, samples=samples, judge_model=judge.judge_model if judge else None)
         (folder.path / "summary.json").unlink(missing_ok=True)  # until it is back, the run counts as unfinished
         # Verdicts appear as they are reached. At the end the file is written again, in order and with the judge's.
         results = Journal(folder.path / "results.jsonl")
-        runner.collect(
-            model,
-            workers,
-            {task: partial(_reason, chosen[name], sample) for task, (name, sample) in plan.items()},
-            lambda item, record: results.append(_result_record(*next(with_verdicts([response(item, record)], None)))),
-        )
+
+        def grade(item: Item, record: Record) -> None:
+            graded, verdicts[item.id, record["task"]] = next(with_verdicts([response(item, record)], None))
+            results.append(_result_record(graded, verdicts[item.id, record["task"]]))
+
+        runner.collect({task: partial(_reason, chosen[name], sample) for task, (name, sample) in plan.items()}, grade)
 
         referee = Judge(judge, folder.path / "judge.jsonl") if judge and judge.judge else None
         arms = {name: Arm(name) for name in chosen}
@@ -89,8 +91,8 @@ def evaluate(
                 arms[graded.policy].add(graded, verdict)
                 file.write(json_line(_result_record(graded, verdict)))
         summaries = summarise(list(arms.values())) if len(runner.failures) < len(problems) else []
-        summary = {
-            **described,
+        summary: Any = {
+            **runner.subject,
             "policies": summaries,
             "findings": findings(summaries) if summaries else [],
             "failed": runner.failed,

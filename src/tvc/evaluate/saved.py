@@ -12,7 +12,7 @@ from tvc.core.errors import InputError
 from tvc.core.storage import json_line, replacing
 from tvc.data.responses import Response, read_responses
 from tvc.data.source import DataOptions, DataPath
-from tvc.evaluate.scoreboard import Arm, findings, summarise
+from tvc.evaluate.scoreboard import Arm, Comparison, findings, summarise
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.values import tidy
 from tvc.runs.folder import SETTINGS_FILE, read_settings
@@ -53,7 +53,7 @@ def grade(
     return result["policies"][0] | result | {"judge_failure": referee.failure if referee else None}
 
 
-def compare(runs: Sequence[DataPath], *, data: DataOptions | None = None) -> dict[str, Any]:
+def compare(runs: Sequence[DataPath], *, data: DataOptions | None = None) -> Comparison:
     """Pair every policy of every run folder, and every file of responses, with the first, on their shared ids."""
     arms: dict[tuple[int, str], Arm] = {}
     golds: dict[str, tuple[DataPath, int]] = {}
@@ -89,7 +89,7 @@ def _with_problem_ids(run: DataPath, data: DataOptions) -> Iterator[Response]:
         yield response
 
 
-def _result(arms: list[Arm], sources: Sequence[DataPath]) -> dict[str, Any]:
+def _result(arms: list[Arm], sources: Sequence[DataPath]) -> Any:
     if not arms:
         raise InputError("No response is of the kind that the benchmark uses; try --benchmark custom.")
     policies = summarise(arms, same_model=len(sources) == 1)

@@ -3,13 +3,28 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 from tvc.data.responses import Response
 from tvc.grading.key import Verdict
 from tvc.grading.statistics import estimate_difference, estimate_score, paired_p_value
 
 _LEVEL = 0.05
+
+
+class Comparison(TypedDict):
+    policies: list[dict[str, Any]]  # each one's score, interval and paired difference
+    findings: list[str]
+    complete: bool
+
+
+class Evaluation(Comparison):
+    model: str
+    data: str
+    benchmark: str
+    failed: list[dict[str, str]]
+    judge_failure: str | None
+    seconds: float
 
 
 class Outcome(NamedTuple):
@@ -44,7 +59,8 @@ class Arm:
         self.counts.update(["responses", verdict.status])
         if facts:
             self.wants_looks = facts["resolved_policy"] != "none"
-            self.counts.update(["traces", facts["finish_reason"]])
+            ending = facts["finish_reason"]
+            self.counts.update(["traces", "stop" if response.finished and ending == "length" else ending])
             self.counts["completion_tokens"] += facts["usage"]["completion_tokens"]
             self.counts["look_tokens"] += sum((look["image_tokens"] or 0) for look in facts["looks"])
 

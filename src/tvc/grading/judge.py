@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from tvc.core.answers import THINK_CLOSE
 from tvc.core.checks import check_count
 from tvc.core.storage import Journal
+from tvc.core.thinking import read_thinking
 from tvc.engine.remote.endpoint import MAX_CONCURRENCY, Endpoint, check_endpoint
 from tvc.grading.key import AnswerKey
 
@@ -79,7 +79,7 @@ class Judge:
         messages = [{"role": "system", "content": _INSTRUCTIONS}, {"role": "user", "content": message}]
         if not (reply := self._endpoint.complete(messages, stream=False, temperature=0)):
             return
-        text = reply.text.rpartition(THINK_CLOSE)[2].strip()
+        text = read_thinking(reply.text).content.strip()
         words = filter(None, (_OPENING_VERDICT.match(text.lower()), _CLOSING_VERDICT.search(text.lower())))
         verdicts = {word[1] in ("correct", "yes", "true", "1") for word in words}
         if len(verdicts) != 1:

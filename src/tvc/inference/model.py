@@ -11,7 +11,7 @@ from tvc.core.problem import Images, Problem
 from tvc.core.trace import Trace
 from tvc.engine.coroutines import Coroutine, gather, run
 from tvc.engine.devices import choose_device, default_model, start_engine
-from tvc.engine.protocol import Engine
+from tvc.engine.protocol import Capabilities, Engine
 from tvc.inference.reasoner import Event, Reasoner
 from tvc.models.checkpoint import Checkpoint, find_checkpoint
 from tvc.models.family import open_family
@@ -26,7 +26,7 @@ class Model:
     Every method takes `policy` and the fields of `tvc.Options` as keywords.
     """
 
-    observes = True  # whether its engine answers probes
+    capabilities = Capabilities()  # its engine's, known before that has started
 
     def __init__(self, options: ModelOptions, checkpoint: Checkpoint | None = None) -> None:
         """Reads all but the weights, so that a bad prompt is refused before they are loaded."""
@@ -36,7 +36,8 @@ class Model:
             checkpoint or find_checkpoint(options.model or default_model(self.device)), options.thinking
         )
         self.name = self.family.checkpoint.name
-        self.auto = self.family.trained.policy if self.family.trained else None
+        self.trained, self.opens_thinking = self.family.trained, self.family.chat.opens_thinking
+        self.auto = self.trained.policy if self.trained else None
         self.family.enlarges &= not self._spares_tiles(self.device.type)
 
     @cached_property
@@ -146,7 +147,7 @@ class Model:
     @property
     def usual_look(self) -> str:
         """A policy under which this model does look back, to compare with `none`."""
-        return "auto" if self.family.trained and not self.family.trained.plain else "periodic"
+        return "auto" if self.trained and not self.trained.plain else "periodic"
 
     def warm_up(self) -> None:
         """Load the weights and the kernels, which would otherwise hold up the first question."""
@@ -160,28 +161,43 @@ class Model:
         return {name: self.check(policy) for name, policy in parse_policies(specs, self.auto).items()}
 
     def check(self, policy: Policy) -> Policy:
-        """Raises unless the engine can honour the policy. A local one always can."""
+        """Raises unless the engine can honour the policy."""
+        engine = self.capabilities
+        if not policy.can_look:
+            return policy
+        if policy.place != "turn":
+            engine.check_continues(f"place={policy.place} (unlike place=turn)")
+        for trigger in policy.when:
+            if trigger.signals and not engine.observes:
+                raise InputError(
+                    f"when={trigger} watches the model from inside; run it locally, or use another trigger."
+                )
+            if trigger.counts_tokens or trigger.needs_draft:
+                engine.check_continues(f"Counting tokens for when={trigger}")
+        if policy.selector.needs_cells and not engine.observes:
+            raise InputError(f"select={policy.select} needs the image's features; run the model locally, or use pool.")
         return policy
-
-    def check_continues(self, purpose: str) -> None:
-        """Raises unless the engine can continue a half-written reply. A local one always can."""
 
     def settle(self, keywords: dict[str, Any]) -> Options:
         """The options, with this model's own defaults where none is given."""
         options, defaults = Options.from_keywords(keywords), dict[str, Any]()
-        if trained := self.family.trained:
+        if trained := self.trained:
             defaults |= {
                 "max_image_tokens": trained.max_image_tokens,
                 "prompt": trained.prompt,
                 "system": trained.system,
             }
-        if self.family.chat.opens_thinking:
+        if self.opens_thinking:
             defaults["max_new_tokens"] = THINKING_MAX_NEW_TOKENS
             defaults |= self.family.published_sampling() if options.temperature is None else {}
+        if options.prompt == "describe" or options.max_thinking_tokens:
+            self.capabilities.check_continues("Cueing an answer (--prompt describe, --max-thinking-tokens)")
+        if options.max_image_tokens and self.capabilities.only_messages:
+            raise InputError("This server does not say how it counts an image's tokens; leave out --max-image-tokens.")
         return options.with_defaults(**defaults)
 
     def renderer(self, problem: Problem, options: Options) -> Renderer:
-        renderer = Renderer.of(self.family, problem, options)
+        renderer = Renderer(self.family, problem, options)
         renderer.check_fits(self.engine.context_length if "engine" in vars(self) else self.family.context_length)
         return renderer
 

@@ -1,126 +1,95 @@
 """Reading a continuation token by token, until something ends the segment."""
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from tvc.core.answers import THINK_CLOSE
 from tvc.core.loops import is_looping
-from tvc.core.thinking import ThinkingSplitter
-from tvc.core.trace import FinishReason, Part, Segment, split_thinking
+from tvc.core.reply import ReplyState
+from tvc.core.trace import FinishReason, Segment
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Continuation
-from tvc.models.renderer import Renderer
+from tvc.models.chat import Chat
 from tvc.policy.look_scheduler import LookScheduler
 from tvc.policy.triggers import Trigger
 
-_CLOSE_THINKING = f"\n{THINK_CLOSE}\n\n"
-_ROOM_AFTER_DESCRIPTION = 64
-_ROOM_AFTER_THINKING = 1024
 _PIECES_A_TOKEN = 2
 
 
 class TokenLimits(NamedTuple):
-    """How many more tokens may be written."""
+    """How many more tokens a segment may have."""
 
     in_all: int
     in_reasoning: int  # less: an answer, and the cue for it, must still fit
+    in_span: int  # of one thinking span, or of a description
+
+    def left(self, state: ReplyState, written: int = 0) -> int:
+        if not state.awaits_cue:
+            return self.in_all - written
+        return min(self.in_reasoning - written, self.in_span - state.span_tokens)
 
 
 class OutputProcessor:
-    """Follows one response across its segments."""
+    """Follows one response across its segments. Without a `chat`, it reads a server's pieces of text."""
 
-    def __init__(self, renderer: Renderer, look_scheduler: LookScheduler, emit: Callable[[str], None]) -> None:
-        self._chat = renderer.family.chat
-        self._look_scheduler = look_scheduler
-        self._emit = emit
-        self._describes = renderer.wording.answer_cue is not None
-        self._splitter = ThinkingSplitter(renderer.opens_thinking)
-        self._answer_cue = renderer.wording.answer_cue
-        self.thinking_tokens: int | None = None  # once a thinking span has closed
-        self.answer_tokens = _ROOM_AFTER_DESCRIPTION if self._describes else _ROOM_AFTER_THINKING
-        self._ids: list[int] = []
-        self._cued = self.halted = False
-        self._can_cue = renderer.continues_replies
-
-    def catch_up(self, earlier: Sequence[Part]) -> None:
-        for part in earlier:
-            split_thinking(self._splitter, part)
-
-    def start_turn(self) -> None:
-        self._splitter.end_turn()
-
-    @property
-    def _thinking(self) -> bool:
-        return self._splitter.thinking and not self._cued
-
-    @property
-    def cues(self) -> list[str]:
-        """What would now call for the answer."""
-        closing = [_CLOSE_THINKING] if self._thinking or not self._answer_cue else []
-        return [*closing, self._answer_cue] if self._answer_cue else closing
-
-    @property
-    def _reasoning(self) -> bool:
-        return not self._cued and (self._describes or self._thinking)
-
-    def limit(self, room: TokenLimits) -> int:
-        return room.in_reasoning if self._reasoning and self._can_cue else room.in_all
-
-    def needs_cue(self, ending: FinishReason) -> bool:
-        """A description always leads to the cue; a thinking span only where it had to be cut."""
-        return self._reasoning and self._can_cue and not self.halted and (self._describes or ending != "stop")
-
-    def cued(self) -> None:
-        self._cued, self._ids = True, []
+    def __init__(self, chat: Chat | None, state: ReplyState, looks: LookScheduler, emit: Callable[[str], None]) -> None:
+        self._chat, self._state, self._looks, self._emit = chat, state, looks, emit
+        self._since_cue: list[Any] = []
 
     def read(
-        self, continuation: Continuation, room: TokenLimits, begun: Sequence[int] = ()
-    ) -> Coroutine[tuple[Segment, Trigger | FinishReason]]:
-        """The tokens to keep, and the trigger or the reason that ended them. `begun` stand before the new ones."""
-        decode = self._chat.decoder()
-        kept, text = 0, ""
-        ending: Trigger | FinishReason | None = None
-        while ending is None:
+        self, continuation: Continuation, limits: TokenLimits, begun: Sequence[int] = ()
+    ) -> Coroutine[tuple[Segment, Trigger | None]]:
+        """The tokens to keep, and the trigger whose look follows them. `begun` stand before the new ones."""
+        chat, state = self._chat, self._state
+        arrived: list[Any] = continuation.ids if chat else continuation.pieces
+        decode: Callable[[Any], str] = chat.decoder() if chat else str
+        if not chat:  # pieces are not tokens, so a server has the last word if it keeps to the limit
+            limits = TokenLimits(*[limits.in_all * _PIECES_A_TOKEN] * 3)
+        if state.cued:
+            self._since_cue = []
+        kept, text, trigger = 0, "", None
+        ending: Any = None
+        while not (ending or trigger):
             ended = continuation.ended  # read first: another thread's step may add a last token
-            # Pieces of text are not tokens, so a server that sends those has the last word if it keeps to the limit.
-            if kept >= self.limit(room) * (1 if self._can_cue else _PIECES_A_TOKEN):
+            if limits.left(state, kept) < 1:
                 ending = "length"
-            elif kept < len(begun) + len(continuation.ids):
-                token = begun[kept] if kept < len(begun) else continuation.ids[kept - len(begun)]
+            elif kept < len(begun) + len(arrived):
+                token = begun[kept] if kept < len(begun) else arrived[kept - len(begun)]
                 piece = decode(token)
-                if ending := self._ending_before(text, piece):
+                if trigger := None if state.cued else self._looks.before(piece):
+                    break
+                if self._starts_another_question(text, piece):
+                    ending = "stop"
                     break
                 kept, text = kept + 1, text + piece
                 self._emit(piece)
-                ending = "stop" if self.halted else self._ending_after(token, piece, continuation)
+                ending, trigger = self._after(token, piece, continuation)
             elif ended:
-                ending = (None if self._cued else self._look_scheduler.at_end()) or ended
+                ending, trigger = ended, None if state.cued else self._looks.at_end()
             elif continuation.failure:
                 raise continuation.failure
             else:
                 yield
-        ids = [*begun, *continuation.ids][:kept]
-        if not self._can_cue:
-            whole = continuation.usage if continuation.ended and kept == len(continuation.ids) else None
-            return Segment(text, (), (whole or {}).get("completion_tokens") or kept), ending
-        unfinished_character = self._chat.decode(ids)[len(text) :]
+        if not chat:
+            whole = continuation.usage if continuation.ended and kept == len(arrived) else None
+            return Segment(text, (), (whole or {}).get("completion_tokens") or kept, ending or "look"), trigger
+        ids = (*begun, *arrived)[:kept]
+        unfinished_character = chat.decode(ids)[len(text) :]
         self._emit(unfinished_character)
-        return Segment(text + unfinished_character, tuple(ids)), ending
+        return Segment(text + unfinished_character, ids, ended=ending or "look"), trigger
 
-    def _ending_before(self, text: str, piece: str) -> Trigger | FinishReason | None:
-        if not self._cued:
-            return self._look_scheduler.before(piece)
-        # Cued with a question, a small model goes on to invent more of them.
-        answered = self._describes and piece.startswith("\n") and text.strip() and not text.rstrip().endswith(":")
-        return "stop" if answered else None
+    def _starts_another_question(self, text: str, piece: str) -> bool:
+        """Cued with a question, a small model goes on to invent more of them."""
+        asked = self._state.cued and self._state.answer_cue and piece.startswith("\n")
+        return bool(asked and text.strip() and not text.rstrip().endswith(":"))
 
-    def _ending_after(self, token: int, piece: str, continuation: Continuation) -> Trigger | FinishReason | None:
-        self._ids.append(token)
-        was_thinking = self._thinking
-        self._splitter.feed(piece)
-        if was_thinking and not self._thinking and self.thinking_tokens is None:
-            self.thinking_tokens = len(self._ids)
-        trigger = (
-            None if self._cued else self._look_scheduler.after(piece, continuation.margins, continuation.image_shares)
+    def _after(self, token: Any, piece: str, continuation: Continuation) -> tuple[FinishReason | None, Trigger | None]:
+        if self._state.phase == "done":
+            return "stop", None
+        self._state.write(piece)
+        self._since_cue.append(token)
+        join: Any = self._chat.decode if self._chat else "".join
+        if is_looping(self._since_cue, join):
+            return "loop", None
+        return None, None if self._state.cued else self._looks.after(
+            piece, continuation.margins, continuation.image_shares
         )
-        return "loop" if is_looping(self._ids, self._chat.decode) else trigger

@@ -3,8 +3,10 @@
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import replace
+from typing import Any
 
-from tvc.core.trace import Cue, FinishReason, Look, Part, Trace
+from tvc.core.reply import ReplyState
+from tvc.core.trace import Cue, FinishReason, Look, Part, Trace, follow
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Continuation, Engine
 from tvc.inference.budget import Budget
@@ -35,69 +37,77 @@ class Reasoner:
     ) -> None:
         self._engine, self._renderer, self._emit = engine, renderer, emit
         self._policy = replace(policy, select=deepcopy(policy.select))  # a user's own may keep state
-        self._look_scheduler = LookScheduler(policy, renderer.opens_thinking)
-        self._reader = OutputProcessor(renderer, self._look_scheduler, emit)
-        self._budget = Budget(renderer, self._reader, engine.context_length, sample)
+        self._chat = None if engine.capabilities.only_messages else renderer.family.chat
+        self._state = self._new_state()
+        self._looks = LookScheduler(policy, self._state)
+        self._output = OutputProcessor(self._chat, self._state, self._looks, emit)
+        self._budget = Budget(renderer, self._state, engine, sample)
         if not renderer.pictures:
-            self._look_scheduler.give_up("there is no image to look at")
+            self._looks.give_up("there is no image to look at")
 
     def run(self, earlier: tuple[Part, ...] = (), begun: tuple[int, ...] = ()) -> Coroutine[Trace]:
         """To finish a response that was cut, give its whole parts and the tokens of the segment that it had begun."""
         trace = Trace(earlier, self._renderer.prompt_tokens, opens_thinking=self._renderer.opens_thinking)
-        self._reader.catch_up(earlier)
+        for part in earlier:
+            follow(self._state, part)
         while True:
             # Reason until a trigger fires. After a look that moves the image, this is the paper's cache reset.
-            trace, ending = yield from self._write(trace, begun)
+            trace, ending, trigger = yield from self._write(trace, begun)
             begun = ()
-            if isinstance(ending, Trigger):  # write the bridge, compress the image and show it again
-                trace = yield from self._look(trace, ending)
+            if trigger:  # write the bridge, compress the image and show it again
+                trace = yield from self._look(trace, trigger)
             elif cued := self._cue(trace, ending):  # close the reasoning and call for the answer
                 trace = cued
             else:  # reasoning that had to be cut is reported as such, even though an answer followed
                 reason = ending if trace.finish_reason == "stop" else trace.finish_reason
-                return replace(trace, finish_reason=reason, no_look_reason=self._look_scheduler.why_no_look())
+                return replace(trace, finish_reason=reason, no_look_reason=self._looks.why_no_look())
 
     def halt(self) -> None:
         """End the response with the token that is being emitted."""
-        self._reader.halted = True
+        self._state.finish()
 
-    def _write(self, trace: Trace, begun: tuple[int, ...]) -> Coroutine[tuple[Trace, Trigger | FinishReason]]:
-        room = self._budget.room(trace)
-        with self._engine.generate(self._budget.request(trace, begun), self._look_scheduler.signals) as continuation:
-            if self._look_scheduler.needs_draft and not trace.parts:
-                yield from self._draft(continuation, room)
-            segment, ending = yield from self._reader.read(continuation, room, begun)
+    def _new_state(self) -> ReplyState:
+        return ReplyState(self._renderer.opens_thinking, self._renderer.wording.answer_cue)
+
+    def _write(self, trace: Trace, begun: tuple[int, ...]) -> Coroutine[tuple[Trace, Any, Trigger | None]]:
+        limits = self._budget.limits(trace)
+        with self._engine.generate(self._budget.request(trace, begun), self._looks.signals) as continuation:
+            if self._looks.needs_draft and not trace.parts:
+                yield from self._draft(continuation, limits)
+            segment, trigger = yield from self._output.read(continuation, limits, begun)
         if continuation.usage and not trace.parts:
             trace = replace(trace, prompt_tokens=continuation.usage.get("prompt_tokens") or 0)
-        return trace.then(segment), ending
+        return trace.then(segment), segment.ended, trigger
 
-    def _draft(self, continuation: Continuation, room: TokenLimits) -> Coroutine[None]:
+    def _draft(self, continuation: Continuation, limits: TokenLimits) -> Coroutine[None]:
         """Learn the reasoning's length. Its tokens are then read a second time, which costs nothing."""
-        reader = OutputProcessor(self._renderer, LookScheduler(Policy()), _ignore)
-        draft, _ = yield from reader.read(continuation, room)
-        self._look_scheduler.progress.draft_tokens = reader.thinking_tokens or len(draft.ids)
+        state = self._new_state()
+        output = OutputProcessor(self._chat, state, LookScheduler(Policy(), state), _ignore)
+        draft, _ = yield from output.read(continuation, limits)
+        self._looks.progress.draft_tokens = state.thinking_tokens or len(draft.ids)
 
     def _look(self, trace: Trace, trigger: Trigger) -> Coroutine[Trace]:
         look = yield from make_look(self._engine, self._renderer, self._policy, trace, trigger)
-        if not look or self._reader.limit(self._budget.room(trace.then(look))) < 1:
-            self._look_scheduler.give_up(
-                f"{trigger} fired at token {trace.completion_tokens}, but there was no room to go on"
-            )
+        if look:
+            follow(state := deepcopy(self._state), look)
+        if not look or self._budget.limits(trace.then(look)).left(state) < 1:
+            self._looks.give_up(f"{trigger} fired at token {trace.completion_tokens}, but there was no room to go on")
             return trace
-        self._look_scheduler.looked()
-        if look.place == "turn":
-            self._reader.start_turn()
-        self._emit(look)
-        return trace.then(look)
+        self._looks.looked()
+        return self._insert(trace, look)
 
     def _cue(self, trace: Trace, ending: FinishReason) -> Trace | None:
-        if not self._reader.needs_cue(ending):
+        """A description always leads to the cue; a thinking span only where it had to be cut."""
+        state = self._state
+        if not (self._chat and state.awaits_cue and (state.answer_cue or ending != "stop")):
             return None
-        cues = [Cue(trace.completion_tokens, text, ending) for text in self._reader.cues]
-        cued = replace(trace, parts=(*trace.parts, *cues), finish_reason=ending)
-        if self._budget.room(cued).in_all < 1:
+        cues = [Cue(trace.completion_tokens, text, ending) for text in state.cues]
+        if self._budget.limits(replace(trace, parts=(*trace.parts, *cues))).in_all < 1:
             return None
-        self._reader.cued()
-        for cue in cues:
-            self._emit(cue)
-        return cued
+        return replace(self._insert(trace, *cues), finish_reason=ending)
+
+    def _insert(self, trace: Trace, *parts: Look | Cue) -> Trace:
+        for part in parts:
+            follow(self._state, part)
+            self._emit(part)
+        return replace(trace, parts=(*trace.parts, *parts))

@@ -1,17 +1,20 @@
-"""Layouts for a server, which encodes the images itself. Features cannot travel, so a smaller image does."""
+"""Renderers for a server, which encodes the images itself. Features cannot travel, so a smaller image does."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from PIL import Image
 
-from tvc.core.context import View
+from tvc.core.context import Context, LookView, Message, View
 from tvc.core.errors import InputError
 from tvc.core.images import Picture, load_picture
-from tvc.core.trace import Show
+from tvc.core.thinking import read_thinking
+from tvc.core.trace import Look, Trace
 from tvc.models.renderer import Renderer
+from tvc.policy import Policy
+from tvc.policy.triggers import Trigger
 
 
 class ShrinkingRenderer(Renderer):
@@ -19,27 +22,30 @@ class ShrinkingRenderer(Renderer):
     def image_margin(self) -> str:
         return ""  # the server's processor adds it
 
-    def views(self, show: Show, pool: int, cells: Sequence[tuple[int, ...]] | None = None) -> list[View]:
-        if (show, pool) not in self._shrunk:
-            self._shrunk[show, pool] = [View(self._shrink(view.picture, pool)) for view in super().views(show, pool)]
-        return self._shrunk[show, pool]
+    def view(self, wanted: LookView) -> View:
+        view = super().view(wanted)
+        if view not in self._shrunk:
+            picture = view.picture
+            size = _scaled(picture.size, -(-self._longest_side(picture, view.max_tokens) // view.pool))
+            small = (
+                picture
+                if size == picture.size
+                else load_picture(picture.pixels().resize(size, Image.Resampling.LANCZOS))
+            )
+            self._shrunk[view] = View(small, source=wanted)
+        return self._shrunk[view]
 
-    def what_is_shown(self, views: list[View]) -> dict[str, Any]:
-        return super().what_is_shown(views) | {"sent_sizes": tuple(view.picture.size for view in views)}
+    def look(self, policy: Policy, trace: Trace, trigger: Trigger, views: Sequence[LookView]) -> Look:
+        sizes = tuple(self.view(view).picture.size for view in views)
+        return replace(super().look(policy, trace, trigger, views), sent_sizes=sizes)
 
     @cached_property
-    def _shrunk(self) -> dict[tuple[Show, int], list[View]]:
+    def _shrunk(self) -> dict[View, View]:
         return {}
 
-    def _shrink(self, picture: Picture, pool: int) -> Picture:
-        size = _scaled(picture.size, -(-self._longest_side(picture) // pool))
-        return (
-            picture if size == picture.size else load_picture(picture.pixels().resize(size, Image.Resampling.LANCZOS))
-        )
-
-    def _longest_side(self, picture: Picture) -> int:
+    def _longest_side(self, picture: Picture, budget: int | None) -> int:
         """The most pixels with which the server's processor stays within the budget."""
-        if not (budget := self.options.max_image_tokens):
+        if not budget:
             return max(picture.size)
 
         def is_over(side: int) -> bool:
@@ -58,10 +64,34 @@ class ShrinkingRenderer(Renderer):
 
 
 class MessagesRenderer(ShrinkingRenderer):
-    continues_replies = False
+    """For a chat API, which keeps its tokenizer and its template to itself. There is no family, and no context."""
 
-    def what_is_shown(self, views: list[View]) -> dict[str, Any]:
-        return {"image_tokens": None if views else 0, "sent_sizes": tuple(view.picture.size for view in views)}
+    opens_thinking = False
+
+    def context(self, trace: Trace) -> Context:
+        return ()
+
+    def count_tokens(self, trace: Trace) -> int:
+        return 0
+
+    def check_fits(self, limit: int) -> None:
+        """Only the server can tell."""
+
+    def messages(self, trace: Trace) -> tuple[Message, ...]:
+        views, messages = iter(self.first_views), []
+        for turn in self.turns:
+            first, *rest = turn.around_images()
+            messages.append(Message(turn.role, (first, *(part for text in rest for part in (next(views), text)))))
+        for part in trace.parts:
+            if isinstance(part, Look):
+                messages.append(Message("user", (part.bridge, *map(self.view, part.views))))
+            else:  # templates drop earlier thinking, so one that a look interrupted is sent as plain text
+                reasoning, content, _ = read_thinking(part.text)
+                messages.append(Message("assistant", ((content or reasoning).strip(),)))
+        return tuple(messages)
+
+    def _count_cells(self, view: View) -> None:
+        return None
 
 
 def _scaled(size: tuple[int, int], longest: int) -> tuple[int, int]:

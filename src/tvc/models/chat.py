@@ -12,11 +12,10 @@ from tokenizers import Tokenizer
 from tokenizers.decoders import DecodeStream
 from transformers import AutoTokenizer, ProcessorMixin
 
-from tvc.core.answers import THINK_OPEN
 from tvc.core.context import Tokens
 from tvc.core.errors import InputError, first_line
 from tvc.core.problem import Turn
-from tvc.core.thinking import THINK_TAG
+from tvc.core.thinking import THINK_OPEN, THINK_TAG
 from tvc.options import Switch
 
 # Put inside look-alikes of control tokens while a template is rendered, and taken out again before encoding.
@@ -53,7 +52,11 @@ class Chat:
         added = self._backend.get_added_tokens_decoder()
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
         self._added = re.compile(f"({_any_of(list(self._added_ids))})")
-        self.control_tokens = [token.content for token in added.values() if token.special]
+        # Some vocabularies make think tags special. They must stay in the text, where they are parsed.
+        self.control_tokens = [
+            each.content for each in added.values() if each.special and not THINK_TAG.fullmatch(each.content)
+        ]
+        self.control_ids = frozenset(map(self._added_ids.__getitem__, self.control_tokens))
         tags = [token for token in self._added_ids if token[0] == "<" and not _HTML_TAG.fullmatch(token)]
         controls = [*self.control_tokens, *tags]
         self._control_start = re.compile(f"(?={_any_of(controls)})(.)", re.DOTALL)
@@ -80,18 +83,22 @@ class Chat:
         return [len(encoding) for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(ids, skip_special_tokens=True)
+        return self._backend.decode(
+            [token for token in ids if token not in self.control_ids], skip_special_tokens=False
+        )
 
     def decoder(self) -> Callable[[int], str]:
         """Maps each token to the text that it completes, which is empty in the middle of a character."""
-        stream = DecodeStream(skip_special_tokens=True)
+        stream = DecodeStream(skip_special_tokens=False)
 
         def step(token: int) -> str:
             nonlocal stream
+            if token in self.control_ids:
+                return ""
             try:
                 return stream.step(self._backend, token) or ""
             except Exception:  # with byte tokens, a broken character can spoil the one already given out
-                stream = DecodeStream(skip_special_tokens=True)
+                stream = DecodeStream(skip_special_tokens=False)
                 return stream.step(self._backend, token) or ""
 
         return step

@@ -5,6 +5,7 @@ import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -46,6 +47,15 @@ class Grid:
 
     def pooled(self, kernel: int) -> "Grid":
         return Grid(-(-self.height // kernel), -(-self.width // kernel), self.tile_rows, self.tile_columns)
+
+    def maps(self, values: torch.Tensor) -> list[torch.Tensor]:
+        """[..., cells] -> a [..., rows, columns] map of the picture for the overview, and one for all other tiles."""
+        tiles = values.new_zeros(*values.shape[:-1], self.tiles, self.height, self.width)
+        tiles.flatten(-3)[..., list(self.shown)] = values
+        if self.tiles == 1:
+            return [tiles[..., 0, :, :]]
+        by_row = tiles[..., :-1, :, :].unflatten(-3, (self.tile_rows, self.tile_columns)).transpose(-3, -2)
+        return [tiles[..., -1, :, :], by_row.flatten(-2).flatten(-3, -2)]
 
 
 class Vision(NamedTuple):
@@ -133,6 +143,11 @@ class Family(ABC):
     def image_ids(self, view: View) -> Tokens:
         return self.chat.encode(self.markup(self.grid(view)))
 
+    @cached_property
+    def markup_ids(self) -> Tokens:
+        """The control tokens around and between an image's cells, in the largest tiling."""
+        return tuple(sorted(self.chat.control_ids.intersection(self.chat.encode(self.markup(Grid(1, 1, 8, 8))))))
+
     def count_tokens(self, context: Context) -> int:
         return sum(len(self.image_ids(part) if isinstance(part, View) else part) for part in context)
 
@@ -161,8 +176,7 @@ class Family(ABC):
         listed = self._generation.get("eos_token_id")
         stops = {self.chat.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
         # Whatever the files say, a reply ends with the control token that the template puts after one.
-        controls = self.chat.tokenizer.convert_tokens_to_ids(self.chat.control_tokens)
-        stops.update(token for token in self.chat.around_reply[1][:1] if token in controls)
+        stops.update(token for token in self.chat.around_reply[1][:1] if token in self.chat.control_ids)
         return frozenset(stops - {None})
 
 

@@ -3,56 +3,50 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
 
-from tvc.core.context import Context, Tokens, View
+from tvc.core.context import Context, LookView, Message, Tokens, View
 from tvc.core.errors import InputError
-from tvc.core.images import Picture
 from tvc.core.problem import Problem, Turn
-from tvc.core.prompts import word
-from tvc.core.trace import Cue, Look, Segment, Show, Trace
+from tvc.core.prompts import Wording, word
+from tvc.core.trace import Cue, Look, Segment, Trace
 from tvc.models.family import Family
 from tvc.options import Options
+from tvc.policy import Policy
+from tvc.policy.triggers import Trigger
 
 
 class Renderer:
     """The contexts of one problem. The chat template only ever sees the question; a thought stays token ids."""
 
-    continues_replies = True
+    def __init__(self, family: Family, problem: Problem, options: Options, wording: Wording | None = None) -> None:
+        self.family, self.problem, self.options, self.pictures = family, problem, options, problem.pictures()
+        self.sizes = [picture.size for picture in self.pictures]
+        describes_nothing = options.prompt == "describe" and not self.pictures
+        self.wording = wording or word(problem.question, None if describes_nothing else options.prompt)
+        shift = self.wording.message.find(problem.question)  # an image within the question stays there
+        offsets = tuple(offset and offset + shift for offset in problem.image_offsets) if shift >= 0 else ()
+        own_images = len(self.pictures) - sum(turn.images for turn in problem.history)
+        self.turns = [*problem.history, Turn("user", self.wording.message, own_images, offsets)]
+        if options.system is not None and self.turns[0].role != "system":
+            self.turns.insert(0, Turn("system", options.system))
+        self.first_views = [self.view(LookView(image)) for image in range(len(self.pictures))]
 
-    def __init__(
-        self,
-        family: Family,
-        question: str,
-        pictures: tuple[Picture, ...],
-        options: Options,
-        history: tuple[Turn, ...] = (),
-        image_offsets: tuple[int, ...] = (),
-    ) -> None:
-        self.family = family
-        self.options = options
-        self.question = question
-        self.pictures = pictures
-        self.history = history
-        self.wording = word(question, options.prompt)
-        shift = self.wording.message.find(question)  # an image within the question stays there, if the question does
-        offsets = tuple(offset and offset + shift for offset in image_offsets) if shift >= 0 else ()
-        own_images = len(pictures) - sum(turn.images for turn in history)
-        turns = [*history, Turn("user", self.wording.message, own_images, offsets)]
-        if options.system is not None and turns[0].role != "system":
-            turns.insert(0, Turn("system", options.system))
-        characters = sum(len(turn.text) for turn in turns)
-        if characters > (most := family.context_length) and characters > most * family.chat.longest_token:
+    @cached_property
+    def prompt(self) -> Context:
+        characters, most = sum(len(turn.text) for turn in self.turns), self.family.context_length
+        if characters > most and characters > most * self.family.chat.longest_token:
             raise InputError(
                 f"The prompt has {characters:,} characters but the context holds {most:,} tokens; shorten it."
             )
-        self.opens_thinking = family.chat.opens_thinking
-        self.prompt = self._splice(family.chat.opening(turns), self.views("image", pool=1))
-        self.prompt_tokens = family.count_tokens(self.prompt)
+        return self._splice(self.family.chat.opening(self.turns), self.first_views)
 
-    @classmethod
-    def of(cls, family: Family, problem: Problem, options: Options) -> Self:
-        return cls(family, problem.question, problem.pictures(), options, problem.history, problem.image_offsets)
+    @cached_property
+    def prompt_tokens(self) -> int:
+        return self.count_tokens(Trace())
+
+    @property
+    def opens_thinking(self) -> bool:
+        return self.family.chat.opens_thinking
 
     @property
     def image_margin(self) -> str:
@@ -69,19 +63,37 @@ class Renderer:
             elif isinstance(part, Cue):
                 context.append(self.cue_ids(part.text))
             else:
-                context += self._look(
-                    part, self.views(part.show, part.pool, part.cells) if index >= first_shown else []
-                )
+                shown = part.views if self.pictures and index >= first_shown else ()
+                context += self._look(part, list(map(self.view, shown)))
         return tuple(context)
 
-    def views(self, show: Show, pool: int, cells: Sequence[tuple[int, ...]] | None = None) -> list[View]:
-        pictures = () if show == "nothing" else self._blanks if show == "blank" else self.pictures
-        budget = self.options.max_image_tokens
-        return [View(picture, budget, pool, cells[index] if cells else None) for index, picture in enumerate(pictures)]
+    def messages(self, trace: Trace) -> tuple[Message, ...]:
+        """For a server that takes these in place of a context."""
+        return ()
 
-    def what_is_shown(self, views: list[View]) -> dict[str, Any]:
-        """Fields of a `Look`."""
-        return {"image_tokens": sum(self.family.grid(view).cells for view in views)}
+    def count_tokens(self, trace: Trace) -> int:
+        return self.family.count_tokens(self.context(trace))
+
+    def view(self, wanted: LookView) -> View:
+        picture = self.pictures[wanted.image].crop(wanted.box)
+        budget = wanted.budget or self.options.max_image_tokens
+        return View(picture.blank() if wanted.blank else picture, budget, wanted.pool, wanted.cells, wanted)
+
+    def look(self, policy: Policy, trace: Trace, trigger: Trigger, views: Sequence[LookView]) -> Look:
+        """The look that shows `views` at the end of the trace."""
+        counts = [self._count_cells(self.view(view)) for view in views]
+        return Look(
+            token_index=trace.completion_tokens,
+            place=policy.place,
+            pool=policy.pool,
+            show=policy.show,
+            bridge="" if trigger.is_models_call else policy.bridge_text,
+            trigger=str(trigger),
+            image_tokens=None if None in counts else sum(filter(None, counts)),
+            select=str(policy.select) if policy.selector is policy.select else None,
+            cells=tuple(view.cells for view in views if view.cells) or None,
+            views=tuple(replace(view, tokens=count) for view, count in zip(views, counts, strict=True)),
+        )
 
     def cue_ids(self, text: str) -> Tokens:
         """The answer cue repeats the user's question, so it is text. Any other cue is our own markup."""
@@ -97,12 +109,12 @@ class Renderer:
     @cached_property
     def without_images(self) -> "Renderer":
         """The same question, asked with no image. In its contexts a look keeps only its bridge."""
-        history = tuple(replace(turn, images=0) for turn in self.history)
+        history = [replace(turn, images=0) for turn in self.problem.history]
+        return type(self)(self.family, Problem(self.problem.question or "?", None, history), self.options, self.wording)
         return type(self)(self.family, self.question, (), self.options, history)
 
-    @cached_property
-    def _blanks(self) -> tuple[Picture, ...]:
-        return tuple(picture.blank() for picture in self.pictures)
+    def _count_cells(self, view: View) -> int | None:
+        return self.family.grid(view).cells
 
     def _look(self, look: Look, views: list[View]) -> Context:
         chat = self.family.chat

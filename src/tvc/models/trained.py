@@ -1,15 +1,16 @@
 """How a model was trained to look back. `tvc train` stores this beside the weights, and `auto` follows it."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tvc.core.errors import InputError, first_line
 from tvc.options import Options, Switch
 from tvc.policy import Policy, parse_policy
+from tvc.policy.custom import Custom, NotImported
 
 _FILE = "tvc.json"
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # adds `selector`; a file without one is still written as version 1
 
 
 @dataclass(frozen=True)
@@ -22,7 +23,9 @@ class TrainedDefaults:
     plain: bool = False  # trained without looks, as a control
 
     def write(self, folder: Path) -> None:
-        stored = {"format_version": _FORMAT_VERSION, **vars(self), "policy": str(self.policy)}
+        stored = {"format_version": 1, **vars(self), "policy": str(self.policy)}
+        if isinstance(select := self.policy.select, Custom | NotImported):
+            stored |= {"format_version": 2, "policy": str(replace(self.policy, select=None)), "selector": str(select)}
         (folder / _FILE).write_text(json.dumps(stored, indent=2))
 
 
@@ -35,6 +38,7 @@ def read_trained_defaults(folder: Path) -> TrainedDefaults | None:
             asking = {name: stored.get(name) for name in ("max_image_tokens", "prompt", "system")}
             Options(**asking)
             policy = parse_policy(stored["policy"], trusted=False)
+            policy = replace(policy, select=NotImported(stored["selector"])) if "selector" in stored else policy
             return TrainedDefaults(policy, thinking=stored["thinking"], plain=bool(stored.get("plain")), **asking)
     except (OSError, ValueError, KeyError, TypeError) as error:
         raise InputError(f"{path} cannot be read ({first_line(error)}); restore it from the training run.") from error

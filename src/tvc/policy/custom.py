@@ -1,17 +1,19 @@
-"""Users' own triggers and compressors: any object with a `fires` or a `choose` method."""
+"""Users' own triggers, selectors and compressors: any object with a `fires`, `views` or `choose` method."""
 
 import inspect
 import pkgutil
 import re
 import sys
 from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, get_args
 
-from tvc.core.context import Signal
+from tvc.core.checks import check_count, is_box
+from tvc.core.context import LookView, Signal
 from tvc.core.errors import InputError, first_line
-from tvc.policy.selection import Cells, Compressor
+from tvc.policy.selection import Cells, Compressor, Scene, Selector
 from tvc.policy.triggers import Progress, Trigger
 
 CLASS_NAME = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")
@@ -26,7 +28,14 @@ class Custom:
                 f"{target!r:.80} is not an object with a `{method}` method; give an instance of such a class."
             )
         self._target, kind = target, type(target)
-        for name in ("needs_draft", "waits_for_sentence", "judges_sentences", "signals", "needs_attention"):
+        for name in (
+            "needs_draft",
+            "waits_for_sentence",
+            "judges_sentences",
+            "signals",
+            "needs_attention",
+            "needs_cells",
+        ):
             if hasattr(target, name):
                 setattr(self, name, getattr(target, name))
         self._name = f"{kind.__module__}:{kind.__qualname__}"
@@ -61,13 +70,45 @@ class CustomCompressor(Custom, Compressor):
         return self._target.choose(cells)
 
 
-def instantiate(name: str, method: str) -> Any:
+class CustomSelector(Custom, Selector):
+    def __init__(self, target: Any) -> None:
+        super().__init__(target, "views")
+        self.needs_cells |= self.needs_attention
+
+    def views(self, scene: Scene) -> Iterable[LookView]:
+        return [self._checked(view, len(scene.sizes)) for view in self._target.views(scene)]
+
+    def _checked(self, view: Any, images: int) -> LookView:
+        if not isinstance(view, LookView) or view.image not in range(images) or not is_box(view.box):
+            raise InputError(
+                f"{self} gave {view!r:.120}; give a tvc.LookView of image 0 to {images - 1}, with a box in fractions."
+            )
+        check_count(f"The pool of {self}", view.pool, 1)
+        check_count(f"The budget of {self}", view.budget, 1)
+        plain: Any = (int(view.image), tuple(map(float, view.box)), view.cells and tuple(sorted(map(int, view.cells))))
+        return replace(view, image=plain[0], box=plain[1], cells=plain[2] or None)
+
+
+@dataclass(frozen=True)
+class NotImported(Selector):
+    """The selector that a model was trained with. A model's folder may come from anywhere, so it imports nothing."""
+
+    name: str
+
+    def views(self, scene: Scene) -> Iterable[LookView]:
+        raise InputError(f"This model was trained with the selector {self}; to import it, add --policy select={self}.")
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def instantiate(name: str, *methods: str) -> Any:
     """`module:Class`, from an installed module or one in the working folder."""
     sys.path.append(here := str(Path.cwd()))
     try:
         kind = pkgutil.resolve_name(name)
-        if not isinstance(kind, type) or not hasattr(kind, method):
-            raise TypeError(f"it is not a class with a `{method}` method")
+        if not isinstance(kind, type) or not any(hasattr(kind, method) for method in methods):
+            raise TypeError(f"it is not a class with a `{'` or `'.join(methods)}` method")
         return kind()
     except Exception as error:
         raise InputError(f"Cannot use {name!r}: {first_line(error)}; name a class that takes no arguments.") from error

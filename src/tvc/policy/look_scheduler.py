@@ -1,17 +1,16 @@
 """Turning a policy's triggers into the exact token at which a look falls."""
 
-import re
 from collections.abc import Sequence
 from copy import deepcopy
 
-from tvc.core.answers import ANSWER_MARKER, THINK_CLOSE, THINK_OPEN
+from tvc.core.answers import ANSWER_MARKER
 from tvc.core.context import SHARE_TOKENS, Signal
-from tvc.core.sentences import ends_sentence
+from tvc.core.reply import ReplyState
+from tvc.core.sentences import between_sentences, ends_sentence, open_block
 from tvc.policy.spec import Policy
-from tvc.policy.triggers import REFLECTION_MARKER, Bridge, Progress, Trigger
+from tvc.policy.triggers import REFLECTION_MARKER, Progress, Trigger
 
 MAX_WAIT_TOKENS = 32
-_TAG = re.compile(f"{THINK_OPEN}|{THINK_CLOSE}|<answer>")
 # A stated answer can be a passing one. If the model writes on for this long, it is reasoning again.
 _STATED_ANSWER_TOKENS = 128
 
@@ -19,8 +18,8 @@ _STATED_ANSWER_TOKENS = 128
 class LookScheduler:
     """Follows one response. A due look waits for the end of a sentence and stays out of the final answer."""
 
-    def __init__(self, policy: Policy, opens_thinking: bool = False) -> None:
-        self._policy = policy
+    def __init__(self, policy: Policy, state: ReplyState) -> None:
+        self._policy, self._state = policy, state
         self._triggers = deepcopy(policy.when) if policy.can_look else ()  # a user's own may keep state
         self._judges_sentences = any(trigger.judges_sentences for trigger in self._triggers)
         self.progress = Progress(bridge=policy.bridge_text)
@@ -28,8 +27,7 @@ class LookScheduler:
         self._due_at = 0
         self._answer_at: int | None = None  # where in `progress.text` the answer was last announced
         self._answer_token = 0
-        self._opens_thinking = self._thinking = opens_thinking
-        self._concluding = False  # past the thinking span, or in answer tags
+        self._block = ""  # the opening of a formula or of code that the last look fell inside
         self._sentence_start = 0  # in `progress.text`
         self._gave_up: str | None = None
 
@@ -44,13 +42,15 @@ class LookScheduler:
 
     def before(self, piece: str) -> Trigger | None:
         """The trigger whose look falls just before a token that would add `piece`."""
-        if self._judges_sentences and self.progress.piece and ends_sentence(self.progress.text, piece):
+        if self._judges_sentences and self.progress.piece and ends_sentence(self._block + self.progress.text, piece):
             self._judge_sentence()
         if self._due is None or self._in_final_answer():
             return None
         waited = self.progress.token_index - self._due_at
         # An empty piece is part of a character: never cut inside one.
-        if self.progress.piece and (waited >= MAX_WAIT_TOKENS or ends_sentence(self.progress.text, piece)):
+        if self.progress.piece and (
+            waited >= MAX_WAIT_TOKENS or between_sentences(self._block + self.progress.text, piece)
+        ):
             return self._due
         return None
 
@@ -69,10 +69,6 @@ class LookScheduler:
         progress.text += piece
         progress.piece = piece
         newest = len(progress.text) - len(piece)
-        for tag in _TAG.finditer(progress.text, max(0, newest - len(THINK_CLOSE))) if ">" in piece else ():
-            if tag.end() > newest:
-                self._concluding |= tag[0] == THINK_CLOSE or (tag[0] == "<answer>" and not self._thinking)
-                self._thinking = tag[0] == THINK_OPEN or (self._thinking and tag[0] != THINK_CLOSE)
         for marker in ANSWER_MARKER.finditer(progress.text, max(0, newest - 48)):
             if marker.end() >= newest:
                 self._answer_at, self._answer_token = marker.end(), progress.token_index
@@ -89,12 +85,11 @@ class LookScheduler:
 
     def looked(self) -> None:
         progress = self.progress
+        self._block = "" if self._policy.place == "turn" else open_block(self._block + progress.text)
         progress.looks += 1
         progress.since_look, progress.text, progress.piece = 0, "", ""
         progress.margins, progress.image_shares, self._sentence_start = [], [], 0
         self._due = self._answer_at = None
-        if self._policy.place == "turn":
-            self._thinking, self._concluding = self._opens_thinking, False
         if progress.looks >= self._policy.max_looks:
             self._triggers = ()
 
@@ -108,7 +103,7 @@ class LookScheduler:
             return "the policy takes no looks"
         if self._gave_up:
             return self._gave_up
-        if self._policy.when == (Bridge(),):
+        if all(trigger.is_models_call for trigger in self._policy.when):
             return "the model did not call for its image; another policy would make it look"
         written = self.progress.token_index
         ended = f"the reply ended after {written} token{'' if written == 1 else 's'}"
@@ -143,7 +138,7 @@ class LookScheduler:
 
     def _in_final_answer(self) -> bool:
         text = self.progress.text
-        if self._concluding:
+        if self._state.phase == "answering":
             return True
         if self._answer_at is None:
             return False

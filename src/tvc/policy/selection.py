@@ -1,9 +1,13 @@
-"""Compressors that keep some of an image's cells as they are, in place of pooling them all."""
+"""Selectors: each says what a look shows."""
 
 import math
-from collections.abc import Iterable
+import operator
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
+
+from tvc.core.context import LookView
+from tvc.core.errors import InputError
 
 if TYPE_CHECKING:
     import torch
@@ -21,12 +25,54 @@ class Cells:
     text: str  # the response so far
 
 
-class Compressor:
-    needs_attention = False
+@dataclass(frozen=True)
+class Scene:
+    """What a selector sees."""
+
+    sizes: Sequence[tuple[int, int]]  # each image's width and height in pixels
+    text: str  # the response so far
+    cells: Sequence[Cells] = ()  # of each image, if the selector needs them
+
+
+class Selector:
+    needs_cells = False
+    needs_attention = False  # on those cells
+
+    def views(self, scene: Scene) -> Iterable[LookView]:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class Pool(Selector):
+    """The paper's: every image again, averaged over squares of cells."""
+
+    kernel: int
+
+    def views(self, scene: Scene) -> Iterable[LookView]:
+        return [LookView(image, pool=self.kernel) for image in range(len(scene.sizes))]
+
+
+class Compressor(Selector):
+    """Shows every image again, but only some of its cells."""
+
+    needs_cells = True
 
     def choose(self, cells: Cells) -> Iterable[int]:
         """The indices of the cells to keep, in any order."""
         raise NotImplementedError
+
+    def views(self, scene: Scene) -> Iterable[LookView]:
+        return [LookView(image, cells=self._checked(cells)) for image, cells in enumerate(scene.cells)]
+
+    def _checked(self, cells: Cells) -> tuple[int, ...]:
+        chosen, last = list(self.choose(cells)), len(cells.features) - 1
+        try:
+            kept = sorted(set(map(operator.index, chosen)))
+        except TypeError:
+            kept = []
+        if not kept or kept[0] < 0 or kept[-1] > last or len(kept) < len(chosen):
+            raise InputError(f"{self} chose {chosen!r:.80}; return at least one cell from 0 to {last}, each once.")
+        return tuple(kept)
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from dataclasses import dataclass, replace
 from typing import Any, get_args
 
 from tvc.core.checks import check_count, check_text
+from tvc.core.context import LookView
 from tvc.core.errors import InputError, unknown
 from tvc.core.trace import Place, Show
-from tvc.policy.custom import CLASS_NAME, Custom, CustomCompressor, CustomTrigger, instantiate
-from tvc.policy.selection import Attended, Compressor, Diverse
+from tvc.policy.custom import CLASS_NAME, Custom, CustomCompressor, CustomSelector, CustomTrigger, instantiate
+from tvc.policy.selection import Attended, Diverse, Pool, Scene, Selector
 from tvc.policy.triggers import Answer, Attention, Bridge, Every, Margin, Midpoint, Reflection, Trigger
 
 MAX_POOL = 256
@@ -28,17 +29,18 @@ class Policy:
     show: Show = "image"
     max_looks: int = 4
     bridge: str | None = None
-    select: Compressor | None = None
+    select: Selector | None = None
 
     def __post_init__(self) -> None:
         when = self.when if isinstance(self.when, tuple | list) else (self.when,)
         object.__setattr__(self, "when", tuple(each if _is_ours(each) else CustomTrigger(each) for each in when))
         if self.select is not None:
-            object.__setattr__(self, "select", self.select if _is_ours(self.select) else CustomCompressor(self.select))
+            kind: Any = CustomSelector if hasattr(self.select, "views") else CustomCompressor
+            object.__setattr__(self, "select", self.select if _is_ours(self.select) else kind(self.select))
             object.__setattr__(self, "pool", 1)
-        for name, value, kind in (("place", self.place, Place), ("show", self.show, Show)):
-            if value not in get_args(kind):
-                raise unknown(name, value, get_args(kind))
+        for name, value, allowed in (("place", self.place, get_args(Place)), ("show", self.show, get_args(Show))):
+            if value not in allowed:
+                raise unknown(name, value, allowed)
         check_count("pool", self.pool, 1, MAX_POOL)
         check_count("max_looks", self.max_looks, 0)
         if self.place == "move" and self.show != "image":
@@ -57,6 +59,15 @@ class Policy:
     @property
     def can_look(self) -> bool:
         return bool(self.when) and self.max_looks > 0
+
+    @property
+    def selector(self) -> Selector:
+        return self.select if self.select and self.show != "nothing" else Pool(self.pool)
+
+    def views(self, scene: Scene) -> list[LookView]:
+        """The selector's, or under a control none or blank ones."""
+        chosen = () if self.show == "nothing" else self.selector.views(scene)
+        return [replace(view, blank=True) if self.show == "blank" else view for view in chosen]
 
     @property
     def identity(self) -> str:
@@ -125,7 +136,7 @@ def _trigger(text: str) -> Trigger | str:
     raise unknown("trigger", text, [*_PLAIN, "every:N", "margin:X", "attention:X", "module:Class"])
 
 
-def _compressor(text: str) -> Compressor | str | None:
+def _selector(text: str) -> Selector | str | None:
     name = text.lower().partition(":")[0].strip()
     if name in ("attended", "diverse"):
         return (Attended if name == "attended" else Diverse)(_share(text))
@@ -140,7 +151,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "when": lambda text: tuple(_trigger(name) for name in text.split("+")),
     "place": str.lower,
     "pool": _count,
-    "select": _compressor,
+    "select": _selector,
     "show": str.lower,
     "max_looks": _count,
     "bridge": _quotable,
@@ -179,17 +190,17 @@ def parse_policy(spec: str | Policy, auto: Policy | None = None, trusted: bool =
             overrides["select"] = None
         rest = rest[setting.end() :]
 
-    def imported(part: Any, method: str) -> Any:
+    def imported(part: Any, *methods: str) -> Any:
         if isinstance(part, str) and not trusted:
             raise InputError(
                 f"The policy names the class {part[:80]!r}, which cannot be imported from here; remove it."
             )
-        return instantiate(part, method) if isinstance(part, str) else part
+        return instantiate(part, *methods) if isinstance(part, str) else part
 
     if "when" in overrides:
         overrides["when"] = tuple(imported(trigger, "fires") for trigger in overrides["when"])
     if "select" in overrides:
-        overrides["select"] = imported(overrides["select"], "choose")
+        overrides["select"] = imported(overrides["select"], "views", "choose")
     return replace(auto if auto and preset == "auto" else PRESETS[preset], **overrides)
 
 

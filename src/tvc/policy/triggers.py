@@ -41,6 +41,8 @@ class Trigger:
     needs_draft = False
     waits_for_sentence = True
     judges_sentences = False  # asked only when a sentence has ended, and not after each token
+    counts_tokens = False
+    is_models_call = False  # the model has written the bridge, so the look adds none
     signals: tuple[Signal, ...] = ()
 
     def fires(self, progress: Progress) -> bool:
@@ -63,6 +65,7 @@ class Midpoint(Trigger):
 @dataclass(frozen=True)
 class Every(Trigger):
     tokens: int
+    counts_tokens = True
 
     def fires(self, progress: Progress) -> bool:
         return progress.since_look >= self.tokens
@@ -87,6 +90,7 @@ class Reflection(Trigger):
 class Bridge(Trigger):
     """The model asks for the image by writing the bridge, as it was trained to."""
 
+    is_models_call = True
     waits_for_sentence = False
 
     def fires(self, progress: Progress) -> bool:

@@ -9,9 +9,19 @@ from typing import Any, Self
 from filelock import FileLock, Timeout
 
 from tvc.core.errors import InputError
-from tvc.core.storage import FORMAT_VERSION, Journal, Record, replacing
+from tvc.core.storage import Journal, Record, replacing
+from tvc.data.benchmarks import BENCHMARKS, CUSTOM
 
+FORMAT_VERSION = 2  # a trace's segments say how they ended, and its looks list their views
 SETTINGS_FILE = "settings.json"
+WORK_FILES = {
+    "eval": "traces.jsonl",
+    "diagnose": "traces.jsonl",
+    "distill": "replies.jsonl",
+    "curate": "captions.jsonl",
+    "synth": "problems.jsonl",
+    "train": "saves.jsonl",
+}
 
 
 def read_settings(folder: Path) -> Record:
@@ -22,16 +32,22 @@ def read_settings(folder: Path) -> Record:
         raise InputError(f"{folder} is not a run folder (no usable {SETTINGS_FILE}); name another.") from None
     if version > FORMAT_VERSION:
         raise InputError(f"{folder} has format {version} but this tvc reads up to {FORMAT_VERSION}; upgrade tvc.")
-    return settings
+    return _from_format_1(settings) if version == 1 else settings
+
+
+def _from_format_1(settings: Record) -> Record:
+    """It did not store the options for reading the data. A metric other than the benchmark's was given."""
+    benchmark, metric = BENCHMARKS.get(settings.get("benchmark", ""), CUSTOM), settings.get("metric")
+    return settings | {"reading": {"metric": None if metric == benchmark.metric else metric}}
 
 
 class RunFolder:
     """Held by one process at a time. `fixed` are the settings on which finished items depend."""
 
-    def __init__(self, folder: str | os.PathLike[str], job: str, fixed: Record, work_file: str) -> None:
+    def __init__(self, folder: str | os.PathLike[str], job: str, fixed: Record) -> None:
         self.path = Path(folder).expanduser()
         self._settings: Record = {"format_version": FORMAT_VERSION, "job": job, "fixed": fixed}
-        self._work_file = self.path / work_file
+        self._work_file = self.path / WORK_FILES[job]
         self._held = ExitStack()
 
     def __enter__(self) -> Self:

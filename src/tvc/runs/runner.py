@@ -8,16 +8,17 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from functools import partial
 from itertools import starmap
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tvc.core.errors import InputError
 from tvc.core.problem import Problem
 from tvc.core.progress import progress_bar
 from tvc.core.storage import Record
 from tvc.data.problems import Item, ProblemSet
+from tvc.data.source import DataPath
 from tvc.engine.coroutines import Coroutine, interleave, run
-from tvc.options import DEFAULT_MAX_NEW_TOKENS, Options
-from tvc.runs.cluster import Assignment, Cluster
+from tvc.options import DEFAULT_MAX_NEW_TOKENS, ClusterOptions, Options
+from tvc.runs.cluster import Assignment, Cluster, open_cluster
 from tvc.runs.folder import RunFolder
 from tvc.runs.solving import Task, solve
 
@@ -25,7 +26,24 @@ if TYPE_CHECKING:  # a job that only calls a server has no use for torch
     from tvc.inference.model import Model
 
 
-def fixed_settings(model: "Model", options: Options, cluster: Cluster | None) -> Record:
+@contextmanager
+def open_run(
+    job: str,
+    out: DataPath,
+    problems: ProblemSet,
+    options: Options,
+    model: "Model | None",
+    cluster: ClusterOptions | None,
+    fixed: Record,
+) -> Iterator["Runner"]:
+    """`fixed` are further settings on which the job's records depend. Without a model, they are all."""
+    with open_cluster(model, cluster) as workers:
+        fixed = (_fixed_settings(model, options, workers) if model else {}) | fixed
+        with RunFolder(out, job, fixed) as folder:
+            yield Runner(folder, problems, options, model, workers)
+
+
+def _fixed_settings(model: "Model", options: Options, cluster: Cluster | None) -> Record:
     """All that a trace depends on besides its problem and its policy."""
     limit = options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
     budgeted = {"enlarge": None} if options.max_image_tokens else {}
@@ -35,8 +53,13 @@ def fixed_settings(model: "Model", options: Options, cluster: Cluster | None) ->
 class Runner:
     """Records are found by what the model was shown, so rows may be added, reordered or renamed."""
 
-    def __init__(self, folder: RunFolder, problems: ProblemSet, options: Options) -> None:
-        self._journal, self._problems, self._options = folder.work, problems, options
+    def __init__(
+        self, folder: RunFolder, problems: ProblemSet, options: Options, model: "Model | None", cluster: Cluster | None
+    ) -> None:
+        self.folder, self._journal, self._problems, self._options = folder, folder.work, problems, options
+        self._model, self._cluster = model, cluster
+        named = {"model": model.name} if model else {}
+        self.subject = named | {"data": problems.name, "benchmark": problems.benchmark.name}
         self.failures: dict[str, str] = {}
         self.seconds = 0.0
         self._lock = threading.Lock()
@@ -53,6 +76,13 @@ class Runner:
         shown = set(self._fingerprints.values())
         if shown and self._offsets and all(shown.isdisjoint(done) for done in self._offsets.values()):
             raise InputError(f"{folder.path} holds a run of other problems than {problems.name}; name a new folder.")
+
+    def describe(self, **details: Any) -> None:
+        """Store the settings of this command."""
+        problems = self._problems
+        self.folder.describe(
+            **self.subject, **details, metric=problems.metric, limit=problems.limit, reading=problems.reading
+        )
 
     def record(self, item: Item, task: str) -> Record | None:
         offset = self._offsets.get(task, {}).get(self._fingerprints.get(item.id, ""))
@@ -115,8 +145,6 @@ class Runner:
 
     def collect(
         self,
-        model: "Model",
-        cluster: Cluster | None,
         tasks: Mapping[str, Task],
         on_record: Callable[[Item, Record], object] = lambda *_: None,
         ids: Collection[str] | None = None,
@@ -124,7 +152,8 @@ class Runner:
         most: float = math.inf,
     ) -> int:
         """Run the tasks that are missing, up to `most` of them. Returns how many were begun."""
-        settings, begun = options or self._options, 0
+        model, cluster, settings, begun = self._model, self._cluster, options or self._options, 0
+        assert model
 
         def keep(item: Item, name: str, content: Record) -> None:
             on_record(item, self.store(item, name, content))

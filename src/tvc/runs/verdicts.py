@@ -1,8 +1,9 @@
 """Responses with their verdicts: rules first, then the judge for what is left."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 from typing import Any
+
+from more_itertools import chunked
 
 from tvc.data.responses import Response
 from tvc.grading.judge import Judge
@@ -13,8 +14,7 @@ _JUDGE_WINDOW = 512
 
 
 def with_verdicts(responses: Iterable[Response], judge: Judge | None) -> Iterator[tuple[Response, Verdict]]:
-    remaining = iter(responses)
-    while window := list(islice(remaining, _JUDGE_WINDOW)):
+    for window in chunked(responses, _JUDGE_WINDOW):
         verdicts = [each.given or grade(each.reply, each.key, each.finished) for each in window]
         open_cases = [index for index, verdict in enumerate(verdicts) if verdict.status == "undecided"]
         if judge:

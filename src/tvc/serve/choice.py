@@ -1,10 +1,11 @@
 """One reply as a client receives it: reasoning apart from content, and ended at a stop string."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import asdict
 
+from tvc.core.reply import ReplyState
 from tvc.core.storage import Record
-from tvc.core.thinking import ThinkingSplitter
-from tvc.core.trace import Look, Trace, split_thinking
+from tvc.core.trace import Look, Trace, follow
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Engine
 from tvc.inference.reasoner import Event, Reasoner
@@ -42,7 +43,7 @@ class Choice:
 
     def __init__(self, index: int, renderer: Renderer, stops: Sequence[str], send: Callable[[Record], None]) -> None:
         self._index, self._renderer, self._send = index, renderer, send
-        self._splitter, self._stops = ThinkingSplitter(renderer.opens_thinking), StopFinder(stops)
+        self._state, self._stops = ReplyState(renderer.opens_thinking), StopFinder(stops)
         self._reasoning: list[str] = []
         self._content: list[str] = []
         self.trace = Trace()
@@ -50,7 +51,7 @@ class Choice:
     def write(self, engine: Engine, policy: Policy) -> Coroutine[None]:
         self._reasoner = Reasoner(engine, self._renderer, policy, self._index, self._hear)
         self.trace = yield from self._reasoner.run()
-        reasoning, content = self._splitter.end_turn()
+        reasoning, content = self._state.finish()
         self._say(reasoning, self._stops.feed(content) + self._stops.flush())
         self._send(self._ending() | {"delta": {}})
 
@@ -59,13 +60,13 @@ class Choice:
         return self._ending() | {"message": message | _as_reasoning("".join(self._reasoning))}
 
     def _hear(self, event: Event) -> None:
-        for reasoning, content in split_thinking(self._splitter, event):
-            # A bridge or a cue is not the model's text, so it cannot hold a stop string.
-            self._say(reasoning, self._stops.feed(content) if isinstance(event, str) else self._stops.flush() + content)
+        reasoning, content = follow(self._state, event)
+        # A bridge or a cue is not the model's text, so it cannot hold a stop string.
+        self._say(reasoning, self._stops.feed(content) if isinstance(event, str) else self._stops.flush() + content)
         if self._stops.found is not None:
             self._reasoner.halt()
         if isinstance(event, Look):
-            self._send({"index": self._index, "delta": {}, "finish_reason": None, "look": vars(event)})
+            self._send({"index": self._index, "delta": {}, "finish_reason": None, "look": asdict(event)})
 
     def _say(self, reasoning: str, content: str) -> None:
         if reasoning or content:
@@ -78,7 +79,7 @@ class Choice:
         told, stop = self.trace.to_dict(), self._stops.found
         return {
             "index": self._index,
-            "finish_reason": "stop" if stop or self.trace.finish_reason == "stop" else "length",
+            "finish_reason": "stop" if stop or self.trace.finished else "length",
             "stop_reason": stop or ("loop" if self.trace.finish_reason == "loop" else None),
             "looks": told["looks"],
             "no_look_reason": told["no_look_reason"],

@@ -3,7 +3,6 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from tvc.engine.dispatcher import Dispatcher
-from tvc.engine.local import LocalEngine
 
 
 class Metrics:
@@ -24,12 +23,5 @@ class Metrics:
             "sequences_running": ("In the batch.", lambda: min(dispatcher.running, batch)),
             "sequences_waiting": ("In the queue.", lambda: dispatcher.waiting + max(0, dispatcher.running - batch)),
         }
-        if isinstance(engine := dispatcher.engine, LocalEngine):
-            pool = engine.scheduler.pool
-            gauges["cache_pages"] = ("Pages of the KV cache.", lambda: pool.size)
-            gauges["cache_pages_in_use"] = ("Pages that a sequence holds.", lambda: pool.size - pool.available)
-            gauges["engine_steps"] = ("Forward passes so far.", lambda: engine.work.steps)
-            gauges["tokens_drafted"] = ("Tokens guessed ahead so far.", lambda: engine.work.drafted)
-            gauges["tokens_accepted"] = ("Those of them that were right.", lambda: engine.work.accepted)
-        for name, (meaning, read) in gauges.items():
+        for name, (meaning, read) in (gauges | dispatcher.engine.gauges()).items():
             Gauge(f"tvc_{name}", meaning, registry=registry).set_function(read)

@@ -92,7 +92,7 @@ class _Pane:
                 self._pieces.append(f'<span class="reasoning">{escape(reasoning)}</span>')
             self._pieces.append(escape(chunk["delta"].get("content", "")))
             if "look" in chunk:
-                self._pieces.append(await asyncio.to_thread(self._mark, Look(**chunk["look"])))
+                self._pieces.append(await asyncio.to_thread(self._mark, Look.from_record(chunk["look"])))
             if chunk["finish_reason"]:
                 ending = f"{self._reply.usage()['completion_tokens']} tokens"
                 ending += ", cut short." if chunk["finish_reason"] == "length" else "."

@@ -14,6 +14,7 @@ from tvc.data.examples import Example
 from tvc.data.source import DataPath
 from tvc.grading.key import AnswerKey
 from tvc.runs.folder import RunFolder
+from tvc.runs.resuming import StoredSettings
 from tvc.synth.options import Split, SynthOptions
 from tvc.synth.scenes import KINDS, Scene, Step
 
@@ -22,10 +23,10 @@ MAX_PROBLEMS = 10_000_000
 
 def synth(count: int, out: DataPath, plan: SynthOptions | None = None) -> dict[str, Any]:
     """Write `count` problems to the folder `out`. Images that are already there are not drawn again."""
-    plan = plan or SynthOptions()
+    plan = StoredSettings(out, "synth").options(SynthOptions, plan)
     check_count("count", count, 1, MAX_PROBLEMS)
     fixed = asdict(plan) | {"join": plan.join or None}  # as in a folder that does not name it
-    with RunFolder(out, "synth", fixed, "problems.jsonl") as folder:
+    with RunFolder(out, "synth", fixed) as folder:
         (folder.path / "images").mkdir(exist_ok=True)
         images, previous = 0, ""
         with (

@@ -4,10 +4,8 @@ import hashlib
 import pickle
 from collections import Counter
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
 from typing import IO, NamedTuple
 
@@ -16,7 +14,7 @@ from tvc.core.errors import InputError
 from tvc.core.images import Picture
 from tvc.core.problem import Problem
 from tvc.core.progress import progress_bar
-from tvc.data.examples import BadExample, Example, picture_checker, store_image
+from tvc.data.examples import BadExample, Example, store_image, with_pictures
 from tvc.data.source import Data, DataOptions
 from tvc.data.traces import read_examples
 from tvc.models.family import Family
@@ -27,7 +25,6 @@ from tvc.train.trainable import TrainingSequence
 
 # At least `curate`'s longest trace with its question, images and caption.
 _DEFAULT_LENGTHS = (12_288, 32_768)
-_WINDOW = 256
 _FEWEST_TO_SPLIT, _HELD_OUT_SHARE, _MOST_HELD_OUT = 200, 0.02, 256
 
 
@@ -91,7 +88,7 @@ class _Writer:
     def __init__(self, corpus: Corpus, file: IO[bytes], family: Family, plan: TrainOptions) -> None:
         self._corpus, self._file = corpus, file
         self._sequences = partial(sequences, family, options=plan.options, policy=plan.look_policy)
-        self._pictures, self._longest_token = picture_checker(), family.chat.longest_token
+        self._longest_token = family.chat.longest_token
         self._digest = hashlib.sha256()
 
     def add(self, data: Data, reading: DataOptions, role: str) -> tuple[list[bytes], list[Sample]]:
@@ -148,18 +145,19 @@ class _Writer:
         for sequence in found:
             entries.append(Entry(self._file.tell(), sequence.tokens, sequence.supervised))
             pickle.dump(sequence, self._file)
-            shown = [(part.picture.digest, part.pool) if isinstance(part, View) else part for part in sequence.context]
+            shown = [
+                (part.picture.digest, part.pool, *filter(None, [part.cells])) if isinstance(part, View) else part
+                for part in sequence.context
+            ]
             self._digest.update(repr((shown, sequence.targets)).encode())
         return tuple(entries)
 
     def _with_pictures(
         self, data: Data, reading: DataOptions
     ) -> Iterator[tuple[Example | BadExample, tuple[Picture, ...] | InputError]]:
-        """Decoding releases the interpreter."""
-        examples = (example for _, example in read_examples(data, reading))
-        with ThreadPoolExecutor() as pool, progress_bar("Checking") as bar:
-            while window := list(islice(examples, _WINDOW)):
-                for example, pictures in zip(window, pool.map(self._pictures, window), strict=True):
+        with progress_bar("Checking") as bar:
+            for window in with_pictures(read_examples(data, reading)):
+                for _, example, pictures in window:
                     yield example, pictures if isinstance(pictures, InputError) else tuple(map(self._on_disk, pictures))
                 bar.update(len(window))
 

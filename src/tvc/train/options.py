@@ -114,16 +114,16 @@ class TrainOptions:
     def look_policy(self) -> Policy:
         """The policy as the trained model will follow it: it calls for the image by writing the bridge."""
         policy = parse_policy(self.policy)
-        if policy.select:
+        if policy.selector.needs_cells:
             raise InputError(
                 "select depends on a model's own features and attention; train with pool, and select later."
             )
         return replace(policy, when=(Bridge(),)) if policy.can_look else Policy()
 
 
-def make_options(recipe: str | Path | None, settings: dict[str, Any]) -> TrainOptions:
+def given_settings(recipe: str | Path | None, settings: dict[str, Any]) -> dict[str, Any]:
     """`settings` override the recipe's."""
-    return TrainOptions(**(read_recipe(recipe) if recipe else {}) | _known(settings))
+    return (read_recipe(recipe) if recipe else {}) | _known(settings)
 
 
 def read_recipe(recipe: str | Path) -> dict[str, Any]:

@@ -24,6 +24,7 @@ from tvc.models.family import Family, open_family
 from tvc.models.trained import TrainedDefaults
 from tvc.policy import Policy, parse_policy
 from tvc.policy.triggers import Bridge
+from tvc.runs.resuming import StoredSettings
 from tvc.train import checkpoints
 from tvc.train.batches import steps_in_epoch
 from tvc.train.corpus import Corpus
@@ -31,7 +32,7 @@ from tvc.train.encoded import EncodedImages
 from tvc.train.heap import keeping_freed_memory
 from tvc.train.history import History
 from tvc.train.loop import Diverged, Loop, Stopped, signals_noted
-from tvc.train.options import TrainOptions, make_options
+from tvc.train.options import TrainOptions, given_settings
 from tvc.train.products import through_onednn
 from tvc.train.storage import SCRATCH, open_folder, prepare, publish
 from tvc.train.summary import announce, summarise
@@ -56,7 +57,8 @@ def train(
 
     Returns what `tvc train --json` prints. Under `torchrun`, all processes but the first return an empty summary.
     """
-    plan, out = make_options(recipe, settings), Path(out).expanduser().absolute()
+    stored, out = StoredSettings(out, "train"), Path(out).expanduser().absolute()
+    plan = TrainOptions(**stored.keywords(TrainOptions, given_settings(recipe, settings)))
     accelerator = _start(plan, out)
     with accelerator.local_main_process_first():
         family = open_family(find_checkpoint(plan.model or default_model(accelerator.device)), plan.thinking)
@@ -68,7 +70,7 @@ def train(
         folder, shared = None, [None] * 4
         if accelerator.is_main_process:
             folder = held.enter_context(open_folder(out, family, plan))
-            shared = prepare(folder, traces, data or DataOptions(), family, model, plan)
+            shared = prepare(folder, traces, stored.options(DataOptions, data), family, model, plan)
         corpus, rows, saves, cache_bytes = broadcast_object_list(shared)
         steps = plan.max_steps or plan.epochs * steps_in_epoch(len(corpus.training), plan.batch_size)
         history = History(out, rows, saves, folder.work if folder else None, accelerator.log)

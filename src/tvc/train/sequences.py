@@ -6,19 +6,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from tvc.core.answers import ANSWER_MARKER, THINK_CLOSE, THINK_OPEN
+from tvc.core.answers import ANSWER_MARKER
 from tvc.core.context import Context, Tokens
 from tvc.core.errors import InputError
 from tvc.core.images import Picture
+from tvc.core.problem import Problem
 from tvc.core.prompts import unworded
 from tvc.core.sentences import split_sentences
-from tvc.core.trace import Look, Segment, Trace
+from tvc.core.thinking import CLOSE_THINKING, end_of_thinking, without_opening_tag
+from tvc.core.trace import Segment, Trace
 from tvc.data.examples import Example
 from tvc.models.family import Family
 from tvc.models.flat import flatten
 from tvc.models.renderer import Renderer
 from tvc.options import Options
 from tvc.policy import Policy
+from tvc.policy.selection import Scene
+from tvc.policy.triggers import Bridge
 from tvc.train.trainable import TrainingSequence
 
 # A last sentence that asks for the image.
@@ -49,10 +53,8 @@ def as_trace(renderer: Renderer, example: Example, policy: Policy) -> Trace:
     texts[0] = chat.around_reply[0] + texts[0]
     for index, text in enumerate(texts):
         if index:
-            shown = renderer.what_is_shown(renderer.views(policy.show, policy.pool))
-            trace = trace.then(
-                Look(trace.completion_tokens, policy.place, policy.pool, policy.show, "", "bridge", **shown)
-            )
+            views = policy.views(Scene(renderer.sizes, trace.text))
+            trace = trace.then(renderer.look(policy, trace, Bridge(), views))
         ending = _ending(renderer.family) if index == len(texts) - 1 else ()
         trace = trace.then(Segment(text, chat.encode(chat.escape_reply(text)) + ending))
     return trace
@@ -70,7 +72,9 @@ def _segments(
     ]
     for exchange, turns in (*exchanges, (example, None)):
         shown = pictures[: sum(turn.images for turn in history[:turns])] if turns else pictures
-        renderer = Renderer(family, unworded(exchange.question, options.prompt), shown, options, exchange.history)
+        renderer = Renderer(
+            family, Problem(unworded(exchange.question, options.prompt), shown, exchange.history), options
+        )
         parts = as_trace(renderer, exchange, policy).parts
         for index, part in enumerate(parts):
             if isinstance(part, Segment):
@@ -95,8 +99,8 @@ def _between_looks(example: Example, policy: Policy) -> list[str]:
 def _within_thinking(example: Example) -> Example:
     """The prompt has opened the span. A response without one thinks up to the sentence that gives its answer."""
     response, looks = example.response, example.looks
-    if THINK_CLOSE in response:
-        cut = len(response) - len(response.lstrip().removeprefix(THINK_OPEN).lstrip("\n"))
+    if end_of_thinking(response) is not None:
+        cut = len(response) - len(without_opening_tag(response))
         moved = tuple(replace(look, text_offset=max(0, look.text_offset - cut)) for look in looks)
         return replace(example, response=response[cut:], looks=moved)
     start = looks[-1].text_offset if looks else 0
@@ -104,7 +108,7 @@ def _within_thinking(example: Example) -> Example:
     sentences = split_sentences(rest) or [""]
     answer = next((each for each in reversed(sentences) if ANSWER_MARKER.search(each)), sentences[-1])
     at = rest.rindex(answer)
-    return replace(example, response=f"{before}{rest[:at].rstrip()}\n{THINK_CLOSE}\n\n{rest[at:]}")
+    return replace(example, response=f"{before}{rest[:at].rstrip()}{CLOSE_THINKING}{rest[at:]}")
 
 
 def _ending(family: Family) -> Tokens:

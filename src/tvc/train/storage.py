@@ -27,7 +27,7 @@ SCRATCH = ".scratch"
 def open_folder(out: Path, family: Family, plan: TrainOptions) -> RunFolder:
     fixed = {name: value for name, value in asdict(plan).items() if name not in (*_FREE, "learning_rate")}
     fixed |= {"model": family.checkpoint.identity(), "policy": str(plan.look_policy)}
-    return RunFolder(out, "train", fixed, "saves.jsonl")
+    return RunFolder(out, "train", fixed)
 
 
 def prepare(
@@ -44,7 +44,9 @@ def prepare(
     last_summary = folder.path / "summary.json"
     diverged = last_summary.exists() and json.loads(last_summary.read_bytes())["diverged"]
     folder.fix({"learning_rate": plan.learning_rate}, may_change=diverged)
-    folder.describe(model=family.checkpoint.name, **{name: getattr(plan, name) for name in _FREE})
+    folder.describe(
+        model=family.checkpoint.name, reading=vars(reading), **{name: getattr(plan, name) for name in _FREE}
+    )
     checkpoints.prune(folder.path, saves)
 
     # Weights and two moments in float32. A third checkpoint, or the model, is written before an old one goes.

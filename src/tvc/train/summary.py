@@ -12,7 +12,8 @@ def announce(tell: Callable[[str], object], plan: TrainOptions, corpus: Corpus, 
     policy = plan.look_policy
     if policy.can_look:
         control = "" if policy.show == "image" else f",show={policy.show}"
-        tell(f'Layout: place={policy.place},pool={policy.pool}{control}, after the bridge "{policy.bridge_text}"')
+        shown = f"select={policy.select}" if policy.select else f"pool={policy.pool}"
+        tell(f'Layout: place={policy.place},{shown}{control}, after the bridge "{policy.bridge_text}"')
     else:
         tell("Layout: none (plain fine-tuning, without bridge, look or caption)")
     if policy.can_look and not corpus.with_looks:

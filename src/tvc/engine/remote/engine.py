@@ -6,9 +6,9 @@ from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, contextmanager
 from typing import NoReturn
 
-from tvc.core.context import Signal, View
+from tvc.core.context import Signal
 from tvc.core.errors import ServerFailure
-from tvc.engine.protocol import Continuation, Request
+from tvc.engine.protocol import Capabilities, Continuation, Request
 
 # Fills in a continuation, yielding after each addition.
 Route = Callable[[Request, Continuation], Generator[None, None, None]]
@@ -18,9 +18,15 @@ _WAKE_S = 0.05  # so that a caller can notice other things, such as a client tha
 
 class RemoteEngine:
     def __init__(
-        self, route: Route, explain: Callable[[Exception], Exception], context_length: int, max_batch: int
+        self,
+        route: Route,
+        explain: Callable[[Exception], Exception],
+        context_length: int,
+        max_batch: int,
+        only_messages: str | None,
     ) -> None:
         self.context_length, self.max_batch = context_length, max_batch
+        self.capabilities = Capabilities(observes=False, only_messages=only_messages)
         self._route, self._explain = route, explain
         self._open: dict[Request, Continuation] = {}
         self._readers: Counter[Continuation] = Counter()
@@ -49,8 +55,13 @@ class RemoteEngine:
         self._news.wait(_WAKE_S)
         self._news.clear()
 
-    def cells(self, view: View) -> NoReturn:
-        raise AssertionError("the model refuses compressors, which would need an image's features")
+    def cells(self, *_: object) -> NoReturn:
+        raise AssertionError("the model refuses all that needs an engine which observes")
+
+    logits = cells
+
+    def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
+        return {}
 
     def _read(self, request: Request, continuation: Continuation) -> None:
         """Leaving the stream closes its connection, which tells the server to stop."""

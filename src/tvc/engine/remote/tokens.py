@@ -53,7 +53,7 @@ def _unexpanded(server: Server, family: Family, request: Request) -> tuple[list[
     """Ids with one marker for each image, as a chat template leaves them, and the images."""
     marker = family.chat.encode(family.image_markup)
     ids = [token for part in request.context for token in (marker if isinstance(part, View) else part)]
-    return ids, server.image_urls(request.context)
+    return ids, [server.image_url(part.picture) for part in request.context if isinstance(part, View)]
 
 
 def _sampling(family: Family, request: Request) -> Record:
@@ -64,7 +64,7 @@ def _sampling(family: Family, request: Request) -> Record:
         "top_p": max(sampling.top_p, 1e-9),
         "repetition_penalty": sampling.repetition_penalty,
         "stop_token_ids": sorted(family.stop_ids),
-    }
+    } | ({"logit_bias": dict.fromkeys(map(str, sampling.banned), -100)} if sampling.banned else {})
 
 
 def _add(continuation: Continuation, family: Family, ids: list[int], finish_reason: Any) -> None:
