@@ -29,6 +29,11 @@ settings.register_profile(
 settings.load_profile("quick")
 
 
+@pytest.fixture(autouse=True)
+def own_feature_cache(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("TVC_CACHE", str(tmp_path_factory.mktemp("cache")))
+
+
 @pytest.fixture(scope="session")
 def folders(tmp_path_factory):
     return {name: save(tmp_path_factory.mktemp(name)) for name, save in SAVERS.items()}
@@ -77,7 +82,7 @@ def thinker(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def smolvlm():
-    return tvc.load(SMOLVLM, device="cpu")
+    return tvc.load(SMOLVLM, device="cpu", dtype="float32")
 
 
 @pytest.fixture

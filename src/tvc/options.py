@@ -12,7 +12,7 @@ MAX_SAMPLES = 1024
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 PROMPT_NAMES = ("reason", "describe")
 
-Dtype = Literal["auto", "float32", "bfloat16", "float16", "fp32", "bf16", "fp16"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8", "fp32", "bf16", "fp16"]
 Switch = Literal["auto", "on", "off"]
 _FULL_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -27,13 +27,15 @@ class ModelOptions:
             Its key is read from TVC_MODEL_API_KEY.
         device: `cpu`, `cuda`, `cuda:N`, or `cuda:all` to spread the model over every GPU. `auto` takes a GPU if
             there is one, and all of them if the model would not fit one.
-        dtype: Precision of the weights; `auto` is the checkpoint's. A CPU always computes in float32.
+        dtype: `auto` is the checkpoint's, or float32 on a CPU without bfloat16 instructions. On a CPU, `float32` gives
+            the very tokens of `transformers`, and `int8` is a faster vision tower.
         thinking: `on` or `off`, for a model whose chat template can do either.
         enlarge: Whether an image without a budget is enlarged to the most tiles, where the model's processor does
             that. `auto` is `on` on a GPU and for a model that tvc trained.
         max_batch: Sequences decoded at once. The default is 32 on a CPU and 256 on a GPU.
         cache_tokens: Size of the KV cache. The default follows the free memory.
         speculate: `on` checks guesses at the next tokens, made from earlier text, in the same pass.
+        feature_cache: `on` keeps the features that a CPU computes on disk, for later commands. A server never does.
     """
 
     model: str | None = None
@@ -45,6 +47,7 @@ class ModelOptions:
     max_batch: int | None = None
     cache_tokens: int | None = None
     speculate: Literal["on", "off"] = "on"
+    feature_cache: Literal["on", "off"] = "on"
 
     def __post_init__(self) -> None:
         if self.dtype not in get_args(Dtype):
@@ -52,8 +55,9 @@ class ModelOptions:
         for name in ("thinking", "enlarge"):
             if getattr(self, name) not in get_args(Switch):
                 raise unknown(name, str(getattr(self, name)), get_args(Switch))
-        if self.speculate not in ("on", "off"):
-            raise unknown("speculate", str(self.speculate), ["on", "off"])
+        for name in ("speculate", "feature_cache"):
+            if getattr(self, name) not in ("on", "off"):
+                raise unknown(name, str(getattr(self, name)), ["on", "off"])
         kind, colon, index = self.device.partition(":")
         if self.device not in ("auto", "cpu", "cuda", "cuda:all") and not (
             kind == "cuda" and colon and index.isdecimal()

@@ -106,10 +106,11 @@ def test_without_looks_the_tokens_are_transformers_own(model, oracle, images):
         lambda folder: save_internvl(folder, torch.bfloat16, language="qwen2"),
     ],
 )
-@pytest.mark.parametrize("dtype", ["auto", "float32"])
-def test_half_precision_checkpoints_lose_nothing(tmp_path, logits_seen, save, dtype):
+def test_half_precision_checkpoints_lose_nothing_in_float32(tmp_path, logits_seen, save):
     folder = save(tmp_path)
-    trace = tvc.load(folder, device="cpu", dtype=dtype).ask(noise_image(0), QUESTION, policy="paper", max_new_tokens=90)
+    trace = tvc.load(folder, device="cpu", dtype="float32").ask(
+        noise_image(0), QUESTION, policy="paper", max_new_tokens=90
+    )
     assert trace.looks
     assert_logits_match(Oracle(folder), logits_seen, [noise_image(0)], trace)
 

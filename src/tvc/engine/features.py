@@ -1,77 +1,103 @@
-"""Image features, computed once for each picture and grid."""
+"""Image features, computed once for each picture and grid, a piece at a time."""
 
+import hashlib
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
-from torch.nn.attention import sdpa_kernel
 
 from tvc.core.context import View
 from tvc.core.images import Picture
+from tvc.engine.feature_store import FeatureStore
 from tvc.models.family import Family, Grid, Vision
-from tvc.models.packed import ATTENTION_BACKENDS
 
-_RECENT_CELLS = 32_768
-_LOADED_AHEAD = 2
+_RECENT_BYTES = 256 * 2**20
 
 Key = tuple[str, Grid]
+Piece = tuple[str, torch.Tensor]  # a digest, and the pixels that the encoder takes at once
 
 
 class FeatureCache:
     """Features last as long as their picture does, and a bounded number of recent ones outlive it."""
 
-    def __init__(self, family: Family, vision: Vision) -> None:
-        self.encoded = 0
-        self._family = family
-        self._vision = vision
+    def __init__(self, family: Family, vision: Vision, on_gpu: bool, disk: FeatureStore | None) -> None:
+        self.encoded, self.disk = 0, disk
+        self._family, self._vision, self._on_gpu = family, vision, on_gpu
         self._held: WeakKeyDictionary[Picture, dict[Grid, torch.Tensor]] = WeakKeyDictionary()
-        self._recent: OrderedDict[Key, torch.Tensor] = OrderedDict()
-        self._recent_cells = 0
-        self._loader = ThreadPoolExecutor(1, "tvc-images")
-        self._loading: dict[Key, Future[torch.Tensor]] = {}
+        self._recent: OrderedDict[Key | str, torch.Tensor] = OrderedDict()  # of pictures, and of tiles
+        self._recent_bytes = 0
+        self._loaded_ahead = 16 if on_gpu else 2
+        self._loader = ThreadPoolExecutor(self._loaded_ahead // 2, "tvc-images")
+        self._loading: dict[Key, Future[list[Piece]]] = {}
 
     def cells(self, view: View) -> torch.Tensor:
         """[cells, D], in the order of the view's placeholders."""
-        return self._family.compress(view, self.whole(view))
+        for _ in self.encode(view):
+            pass
+        return self._family.compress(view, self._held[view.picture][self._family.plan(view)[0]])
 
-    def whole(self, view: View, upcoming: Iterable[View] = ()) -> torch.Tensor:
-        """Before any pooling or selection. While the encoder runs, the first new `upcoming` images are loaded."""
+    def has(self, view: View) -> bool:
         grid, _ = self._family.plan(view)
         held = self._held.setdefault(view.picture, {})
-        if grid not in held:
-            held[grid] = self._features(view.picture, grid, upcoming)
-        return held[grid]
+        if grid not in held and (recent := self._recall((view.picture.digest, grid))) is not None:
+            held[grid] = recent
+        return grid in held
 
-    def _features(self, picture: Picture, grid: Grid, upcoming: Iterable[View]) -> torch.Tensor:
-        key = (picture.digest, grid)
-        if key not in self._recent:
-            loading = self._loading.pop(key, None)
-            pixels = loading.result() if loading else self._load(picture, grid)
-            self._load_ahead(upcoming, key)
-            with sdpa_kernel(ATTENTION_BACKENDS):
-                encoded = self._family.encode(self._vision.encoder, pixels, grid)
-            self._recent[key] = self._family.connect(self._vision.connector, encoded)
-            self._recent_cells += grid.cells
-            self.encoded += 1
-        self._recent.move_to_end(key)
-        features = self._recent[key]
-        while self._recent_cells > _RECENT_CELLS:
-            (_, oldest), _ = self._recent.popitem(last=False)
-            self._recent_cells -= oldest.cells
+    def encode(self, view: View, upcoming: Iterable[View] = ()) -> Iterator[None]:
+        """Yields between tiles. Meanwhile the first new `upcoming` images are loaded."""
+        if self.has(view):
+            return
+        grid, _ = self._family.plan(view)
+        key, features = (view.picture.digest, grid), []
+        loading = self._loading.pop(key, None)
+        pieces = loading.result() if loading else self._load(view.picture, grid)
+        self._load_ahead(upcoming, key)
+        for digest, pixels in pieces:
+            if (known := self._recall(digest)) is None:  # blank paper is the same tile many times
+                compute = partial(self._compute, pixels, grid)
+                known = self._remember(digest, self.disk.get_or_encode(digest, compute) if self.disk else compute())
+                if len(features) + 1 < len(pieces):
+                    yield
+            features.append(known)
+        self._held.setdefault(view.picture, {})[grid] = self._remember(key, torch.cat(features))
+        self.encoded += 1
+
+    def _compute(self, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
+        features = self._family.connect(self._vision.connector, self._family.encode(self._vision.encoder, pixels, grid))
+        if not features.isfinite().all():  # in the cache, they would reach every request that shares a page
+            raise FloatingPointError("its features are not finite")
         return features
 
-    def _load(self, picture: Picture, grid: Grid) -> torch.Tensor:
-        return self._family.preprocess(picture.pixels(), grid)
+    def _recall(self, key: Key | str) -> torch.Tensor | None:
+        if key in self._recent:
+            self._recent.move_to_end(key)
+        return self._recent.get(key)
+
+    def _remember(self, key: Key | str, features: torch.Tensor) -> torch.Tensor:
+        if key and key not in self._recent:
+            self._recent[key], self._recent_bytes = features, self._recent_bytes + features.nbytes
+        while self._recent_bytes > _RECENT_BYTES:
+            self._recent_bytes -= self._recent.popitem(last=False)[1].nbytes
+        return features
+
+    def _load(self, picture: Picture, grid: Grid) -> list[Piece]:
+        pixels = self._family.preprocess(picture.pixels(), grid)
+        if self._on_gpu:  # it takes all tiles together, sooner than they could be told apart
+            return [("", pixels)]
+        pieces = pixels.split(1) if grid.tiles > 1 else [pixels]
+        return [
+            (f"{hashlib.sha256(each.contiguous().numpy()).hexdigest()} {grid.height}x{grid.width}", each)
+            for each in pieces
+        ]
 
     def _load_ahead(self, upcoming: Iterable[View], current: Key) -> None:
         earlier, self._loading = self._loading, {}
         for view in upcoming:
             grid, _ = self._family.plan(view)
-            key = (view.picture.digest, grid)
-            known = key == current or key in self._recent or grid in self._held.get(view.picture, ())
-            if not known and key not in self._loading:
+            if (key := (view.picture.digest, grid)) != current and key not in self._loading and not self.has(view):
                 self._loading[key] = earlier.get(key) or self._loader.submit(self._load, view.picture, grid)
-                if len(self._loading) == _LOADED_AHEAD:
+                if len(self._loading) == self._loaded_ahead:
                     return

@@ -2,6 +2,7 @@
 
 import sys
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from tvc.engine.batch import Batch, build_batch, count_outputs, take_rows
 from tvc.engine.cuda.ahead import PassAhead
 from tvc.engine.cuda.graphs import GraphedDecode, Output
 from tvc.engine.decoder import FusedDecoder, attention_shape
+from tvc.engine.feature_store import FeatureStore
 from tvc.engine.features import FeatureCache
 from tvc.engine.generation import Generation
 from tvc.engine.kernels import Kernels
@@ -31,6 +33,7 @@ from tvc.models.family import Family
 from tvc.models.language import fits_fused_decoder
 
 _HOST_IDLE_TOKENS = 4096
+_ENCODING_S = 0.2  # between two passes of the language model, so that replies keep flowing
 _TRANSFORMERS_MAX_BATCH = 64  # each sequence may hold a recurrent state, outside the cache
 
 
@@ -56,6 +59,7 @@ class LocalEngine:
         max_batch: int | None = None,
         cache_tokens: int | None = None,
         speculate: bool = True,
+        disk: FeatureStore | None = None,
     ) -> None:
         self._family = family
         self._device = kernels.device
@@ -69,7 +73,8 @@ class LocalEngine:
         )
         vision = family.vision(model)
         kernels.adopt(torch.nn.ModuleList(vision))
-        self.features = FeatureCache(family, vision)
+        self.features = FeatureCache(family, vision, self._device.type == "cuda", disk)
+        self._unencoded: dict[Generation, Iterator[None]] = {}  # they join the scheduler once their images are ready
 
         self.max_batch = max_batch or (
             kernels.max_batch if is_fused else min(kernels.max_batch, _TRANSFORMERS_MAX_BATCH)
@@ -112,6 +117,7 @@ class LocalEngine:
                 generation.readers -= 1
                 if not generation.readers:
                     self.scheduler.remove(generation)
+                    self._unencoded.pop(generation, None)
                     self._open[request].remove(generation)
                     if not self._open[request]:
                         del self._open[request]
@@ -122,6 +128,7 @@ class LocalEngine:
                 self._step()
             except BaseException:
                 self.scheduler.restart()
+                self._unencoded = {each: self._encode(each) for each in self._unencoded}
                 raise
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
@@ -131,6 +138,9 @@ class LocalEngine:
     def cells(self, view: View) -> torch.Tensor:
         with self._lock, torch.inference_mode(), self._on_device():
             return self.features.cells(view)
+
+    def keep_nothing_on_disk(self) -> None:
+        self.features.disk = None
 
     def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
         pool, work = self.scheduler.pool, self.work
@@ -149,19 +159,22 @@ class LocalEngine:
             raise InputError(
                 f"The request needs {needed:,} tokens but the context holds {self.context_length:,}; ask for fewer."
             )
-        if request.max_tokens > 0 or request.probe:
+        if request.max_tokens <= 0 and not request.probe:
+            generation.continuation.ended = "length"
+        elif all(self.features.has(view) for view, _ in generation.views):
             self.scheduler.add(generation)
         else:
-            generation.continuation.ended = "length"
+            self._unencoded[generation] = self._encode(generation)
         self._open.setdefault(request, []).append(generation)
         return generation
 
     def _step(self) -> None:
+        self._encode_images()
         if self._ahead and (finished := self._ahead.finish()):
             self.work.steps += 1
             self.work.tokens += len(finished[1])
             self._sample(*finished)
-        elif (chunks := self.scheduler.schedule()) and self._encode_images(chunks):
+        elif chunks := self.scheduler.schedule():
             self._sample(*self._pass(chunks))
 
     def _pass(self, chunks: list[Chunk[Generation]]) -> tuple[torch.Tensor, list[Generation]]:
@@ -204,23 +217,28 @@ class LocalEngine:
             self.work.tokens += len(agreed)
             ready, rows = [generation for generation, _ in agreed], [row for _, row in agreed]
 
-    def _encode_images(self, chunks: list[Chunk[Generation]]) -> bool:
-        """An image that cannot be encoded, as for lack of memory, fails only its own request."""
-        for generation, start, stop in chunks:
-            try:
-                for view, _ in generation.views_within(start, stop):
-                    self.features.whole(view, self._upcoming_views())
-            except Exception as error:
-                failure = EncoderFailure(f"An image could not be encoded ({first_line(error)}); scale it down.")
-                generation.continuation.failure = error if isinstance(error, InputError) else failure
-                self.scheduler.remove(generation)
-                self.scheduler.restart()
-                return False
-        return True
+    def _encode_images(self) -> None:
+        deadline = time.monotonic() + _ENCODING_S
+        while self._unencoded:
+            generation, encoding = next(iter(self._unencoded.items()))
+            if next(encoding, True):
+                del self._unencoded[generation]
+            if time.monotonic() >= deadline:
+                return
 
-    def _upcoming_views(self) -> Iterator[View]:
-        for generation in (*self.scheduler.running, *self.scheduler.waiting):
-            yield from (view for view, _ in generation.views)
+    def _encode(self, generation: Generation) -> Iterator[None]:
+        """An image that cannot be encoded, as for lack of memory, fails only its own request."""
+        try:
+            missing = [view for view, _ in generation.views if not self.features.has(view)]
+            for view in missing:
+                if view is not missing[0]:
+                    yield
+                yield from self.features.encode(view, (view for each in self._unencoded for view, _ in each.views))
+        except Exception as error:
+            failure = EncoderFailure(f"An image could not be encoded ({first_line(error)}); scale it down.")
+            generation.continuation.failure = error if isinstance(error, InputError) else failure
+        else:
+            self.scheduler.add(generation)
 
     def _forward(self, batch: Batch, observer: Observer | None = None) -> Output:
         """The logits of the sequences that are no probes, and the queries for the signal `attention`."""

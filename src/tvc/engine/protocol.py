@@ -92,6 +92,9 @@ class Engine(Protocol):
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         """[tokens, vocabulary] predictions from some of an observation's states."""
 
+    def keep_nothing_on_disk(self) -> None:
+        """From now on. A server's images are other people's."""
+
     def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
         """For monitoring: each figure's meaning, and how to read it."""
 

@@ -17,9 +17,9 @@ from tvc.engine.batch import Batch, slots_of
 from tvc.engine.decoder import Watch
 from tvc.engine.kernels import AttentionShape, Kernels
 from tvc.engine.pages import PAGE_TOKENS
-from tvc.models.family import Family
+from tvc.models.family import ATTENTION_BACKENDS, Family
 from tvc.models.language import attending_layers
-from tvc.models.packed import ATTENTION_BACKENDS, attend_one, open_to_mixers, run_packed
+from tvc.models.packed import attend_one, open_to_mixers, run_packed
 
 _KEYS_AT_ONCE = 2**17  # gathered from the cache for a group of decoding sequences
 

@@ -28,6 +28,7 @@ def load(
     max_batch: int | None = None,
     cache_tokens: int | None = None,
     speculate: Literal["on", "off"] = "on",
+    feature_cache: Literal["on", "off"] = "on",
 ) -> Model:
     """Load a hub id or a folder, or name a model on a server. `tvc.options.ModelOptions` explains the settings."""
     name = None if model is None else os.fspath(model)
@@ -42,6 +43,7 @@ def load(
         max_batch=max_batch,
         cache_tokens=cache_tokens,
         speculate=speculate,
+        feature_cache=feature_cache,
     )
     loaded = open_model(options)
     _ = loaded.engine

@@ -10,7 +10,7 @@ from tvc.core.errors import InputError
 from tvc.core.problem import Images, Problem
 from tvc.core.trace import Trace
 from tvc.engine.coroutines import Coroutine, gather, run
-from tvc.engine.devices import choose_device, default_model, start_engine
+from tvc.engine.devices import choose_device, default_model, settle_dtype, start_engine
 from tvc.engine.protocol import Capabilities, Engine
 from tvc.inference.reasoner import Event, Reasoner
 from tvc.models.checkpoint import Checkpoint, find_checkpoint
@@ -133,7 +133,7 @@ class Model:
         return {
             "model": self.family.checkpoint.identity(),
             "device": device,
-            "dtype": self.options.dtype_name,
+            "dtype": settle_dtype(self.family, device, self.options.dtype_name),
             "context_length": min(most, self.options.cache_tokens or most),
             "thinking": None if self.options.thinking == "auto" else self.options.thinking,
             "enlarge": "off" if self._spares_tiles(device) else None,

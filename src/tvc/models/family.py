@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tvc.core.context import Context, Tokens, View
@@ -21,6 +22,9 @@ from tvc.models.language import check_supported
 from tvc.models.pooling import average_pool
 from tvc.models.trained import read_trained_defaults
 from tvc.options import Switch
+
+# cuDNN's attention is left out: it plans anew for every length.
+ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -104,8 +108,12 @@ class Family(ABC):
         """What the encoder takes in, on the host."""
 
     @abstractmethod
+    def run_encoder(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor: ...
+
     def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
-        """What the connector takes in."""
+        """What the connector takes in, for all of an image's tiles or some."""
+        with sdpa_kernel(ATTENTION_BACKENDS):
+            return self.run_encoder(encoder, pixels, grid)
 
     def connect(self, connector: torch.nn.Module, encoded: torch.Tensor) -> torch.Tensor:
         """[..., D] features, cell by cell. Maps that are added after the first layers widen them, D at a time."""

@@ -10,13 +10,10 @@ from typing import Any, Protocol
 
 import torch
 import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from transformers import AttentionInterface
 
-from tvc.models.family import Family
-
-# cuDNN's attention is left out: it plans anew for every length.
-ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+from tvc.models.family import ATTENTION_BACKENDS, Family
 
 
 class Mixer(Protocol):

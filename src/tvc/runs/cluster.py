@@ -91,8 +91,8 @@ class Cluster:
         device = "cuda" if on_gpus else "cpu"
         checkpoint = model.family.checkpoint
         name = checkpoint.identity() if checkpoint.revision else str(Path(checkpoint.folder).absolute())
-        self._model_options = replace(model.options, model=name, device=device)
         self.identity = model.identity_on(device)
+        self._model_options = replace(model.options, model=name, device=device, dtype=self.identity["dtype"])
         self._workers: list[_Worker] = []
         self._replacements = _REPLACEMENTS_A_WORKER * self._count
 

@@ -36,7 +36,9 @@ def read_settings(folder: Path) -> Record:
 
 
 def _from_format_1(settings: Record) -> Record:
-    """It did not store the options for reading the data. A metric other than the benchmark's was given."""
+    """A CPU always computed in float32. A metric was given if it is not the benchmark's."""
+    if {"device": "cpu", "dtype": "auto"}.items() <= settings.get("fixed", {}).items():
+        settings["fixed"]["dtype"] = "float32"
     benchmark, metric = BENCHMARKS.get(settings.get("benchmark", ""), CUSTOM), settings.get("metric")
     return settings | {"reading": {"metric": None if metric == benchmark.metric else metric}}
 

@@ -5,11 +5,9 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import load, save
-from torch.nn.attention import sdpa_kernel
 
 from tvc.core.images import Picture
 from tvc.models.family import Family, Grid
-from tvc.models.packed import ATTENTION_BACKENDS
 
 
 class EncodedImages:
@@ -27,7 +25,7 @@ class EncodedImages:
         if path.exists():
             # Copied: a product's last bit depends on where in memory its factors begin.
             return load(path.read_bytes())["encoded"].to(self._device, copy=True)
-        with torch.no_grad(), sdpa_kernel(ATTENTION_BACKENDS):
+        with torch.no_grad():
             pixels = self._family.preprocess(picture.pixels(), grid)
             encoded = self._family.encode(self._encoder, pixels, grid).contiguous()
         if encoded.nbytes <= self._spare_bytes:

@@ -1,1 +1,1 @@
-"""Numba kernels: fp32 arithmetic over weights kept at the checkpoint's precision."""
+"""Numba kernels: exact float32 arithmetic on any CPU, and bfloat16 and int8 where it has instructions for them."""

@@ -16,9 +16,11 @@ import torch.nn.functional as F
 from transformers.activations import GELUTanh
 
 from tvc.engine.batch import Batch
+from tvc.engine.cpu import narrow
 from tvc.engine.cpu.attention import BLOCK_ROWS, attend, rotate_and_store
 from tvc.engine.cpu.linear import gelu_in_place, multiply, norm_heads, pack, rms_norm
-from tvc.engine.cpu.simd import LANES
+from tvc.engine.cpu.simd import DOT_COLUMNS, LANES
+from tvc.engine.cpu.tower import FusedLayer, can_fuse
 from tvc.engine.kernels import Attention, AttentionShape, Transform, biases
 from tvc.engine.pages import PAGE_TOKENS
 
@@ -49,10 +51,17 @@ class PackedProjection:
         self._norm = (norm.weight.float().numpy(), norm.variance_epsilon) if norm else None
         self._width = linears[0].out_features if gated else sum(layer.out_features for layer in linears)
         self._padded_width = -(-self._width // LANES) * LANES
-        self._panels = slabs.hold(pack(self._fuse([layer.weight for layer in linears])))
-        self._bias = self._fuse([bias[:, None] for bias in biases(linears)]).flatten().float().numpy()
+        bias = self._fuse([bias[:, None] for bias in biases(linears)]).flatten().float()
+        panels, self._bias = self._pack(self._fuse([layer.weight for layer in linears]), bias)
+        self._panels = slabs.hold(panels)
         for layer in linears:
             _discard_weight(layer)
+
+    def _pack(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        return pack(weight), bias.numpy()
+
+    def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
+        multiply(x, self._panels, self._bias, self._gated, out, self._threads)
 
     def _fuse(self, matrices: list[torch.Tensor]) -> torch.Tensor:
         def padded(matrix: torch.Tensor) -> torch.Tensor:
@@ -66,11 +75,24 @@ class PackedProjection:
         if self._norm:
             x = rms_norm(x, *self._norm)
         out = np.empty((len(x), self._padded_width), np.float32)
-        multiply(x, self._panels, self._bias, self._gated, out, self._threads)
+        self._multiply(x, out)
         return out if self._padded_width == self._width else out[:, : self._width].copy()
 
     def add_to(self, hidden: np.ndarray, x: np.ndarray) -> None:
         hidden += self(x)
+
+
+class Bfloat16Projection(PackedProjection):
+    """Rounds its input to bfloat16, in decoding too, so that a token's result does not depend on its pass."""
+
+    def _pack(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        self._padded_width = self._padded_width if self._gated else narrow.padded(self._width)
+        return narrow.pack(weight, bias)
+
+    def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
+        if missing := -x.shape[1] % DOT_COLUMNS:
+            x = np.pad(x, ((0, 0), (0, missing)))
+        narrow.project(x, self._panels, self._bias, narrow.GATED if self._gated else narrow.STORE, out, self._threads)
 
 
 def _discard_weight(layer: torch.nn.Linear) -> None:
@@ -156,8 +178,9 @@ class CpuKernels:
     max_proposal_rows = 512
     fixed_shape_decode = False
 
-    def __init__(self) -> None:
-        self._slabs = Slabs()
+    def __init__(self, precision: str = "float32") -> None:
+        """`precision` of the products: float32, bfloat16, or int8 in the vision tower and bfloat16 elsewhere."""
+        self._precision, self._slabs = precision, Slabs()
         wanted = torch.get_num_threads()
         self._threads = min(wanted, numba.get_num_threads())
         torch.set_num_threads(wanted)  # Numba's pool, as it started, gave their shared OpenMP every core
@@ -176,13 +199,19 @@ class CpuKernels:
         return tensor.numpy()
 
     def projection(self, linears: Sequence[torch.nn.Linear], norm: Any = None, gated: bool = False) -> PackedProjection:
-        return PackedProjection(linears, norm, gated, self._threads, self._slabs)
+        kind = PackedProjection if self._precision == "float32" else Bfloat16Projection
+        return kind(linears, norm, gated, self._threads, self._slabs)
 
     def head_norm(self, weights: torch.Tensor, epsilon: float) -> Transform:
         scales = weights.float().numpy()
         return lambda qkv: norm_heads(qkv, scales, epsilon)
 
     def adopt(self, modules: torch.nn.Module) -> None:
+        for name, module in list(modules.named_modules()) if self._precision != "float32" else ():
+            if can_fuse(module):
+                modules.set_submodule(name, FusedLayer(module, self._precision == "int8", self._threads))
+                for linear in (each for each in module.modules() if type(each) is torch.nn.Linear):
+                    _discard_weight(linear)
         for name, module in list(modules.named_modules()):
             if type(module) is torch.nn.Linear:
                 modules.set_submodule(name, PackedLinear(partial(self.projection, [module])))

@@ -3,6 +3,8 @@
 T tokens, K input features, N output features.
 """
 
+from typing import Any
+
 import numpy as np
 import torch
 from numba import prange
@@ -53,13 +55,22 @@ def norm_heads(qkv: np.ndarray, weights: np.ndarray, epsilon: float) -> np.ndarr
     return qkv
 
 
+@kernel()
+def gelu(x: Any) -> Any:
+    """The tanh form, of a vector. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    return x / (splat(1) + exp(x * (splat(1) + splat(0.044715) * x * x) * splat(-2 * np.sqrt(2 / np.pi))))
+
+
+@kernel()
+def silu(x: Any) -> Any:
+    return x / (splat(1) + exp(splat(0) - x))
+
+
 @kernel(parallel=True)
 def gelu_in_place(vectors: np.ndarray) -> None:
-    """The tanh form, on [any, 16]. (1 + tanh(u)) / 2 is the sigmoid of 2u."""
+    """Of [any, 16]."""
     for row in prange(len(vectors)):
-        x = load(at(vectors, (row, 0)))
-        minus_2u = x * (splat(1) + splat(0.044715) * x * x) * splat(-2 * np.sqrt(2 / np.pi))
-        store(at(vectors, (row, 0)), x / (splat(1) + exp(minus_2u)))
+        store(at(vectors, (row, 0)), gelu(load(at(vectors, (row, 0)))))
 
 
 @kernel()
@@ -93,8 +104,7 @@ def _multiply_columns(
                     target = at(out, (start + row, column))
                     value = load(at(sums, (row, 0))) + offset
                     if panel % per_column:
-                        gate = load(target)
-                        value = gate / (splat(1) + exp(splat(0) - gate)) * value
+                        value = silu(load(target)) * value
                     store(target, value)
 
 

@@ -17,10 +17,13 @@ from numba.extending import intrinsic, models, overload, register_model
 LANES = 16
 # Six rows of 16 floats fill 12 of AVX2's 16 registers, leaving room for the operands.
 TILE_ROWS = 6
+# Twelve rows of two vectors fill 24 of AVX-512's 32.
+DOT_ROWS, DOT_COLUMNS = 12, 2 * LANES
 
 _INT32 = ir.IntType(32)
 _FLOATS = ir.VectorType(ir.FloatType(), LANES)
 _INTS = ir.VectorType(_INT32, LANES)
+_HALVES = ir.VectorType(ir.IntType(16), LANES)
 _PAIRS = ir.VectorType(_INT32, LANES // 2)
 
 Emitter = tuple[Any, Callable[..., Any]]
@@ -59,7 +62,23 @@ def _load(builder: Any, pointer: Any, kind: Any = _FLOATS) -> Any:
 
 
 def _store(builder: Any, pointer: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(pointer, _FLOATS.as_pointer()), align=4)
+    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
+
+
+def _prefetch(builder: Any, pointer: Any) -> None:
+    _call(
+        builder,
+        "llvm.prefetch.p0",
+        ir.VoidType(),
+        builder.bitcast(pointer, cgutils.voidptr_t),
+        _INT32(0),
+        _INT32(3),
+        _INT32(1),
+    )
+
+
+def _strided(matrix: Any) -> Any:
+    return types.Tuple((matrix[0], types.intp))
 
 
 def _load_bfloat16(builder: Any, pointer: Any) -> Any:
@@ -85,12 +104,38 @@ def at(_: Any, array: Any, index: Any) -> Emitter:
 
 @intrinsic
 def load(_: Any, pointer: Any) -> Emitter:
-    return vector(pointer), lambda _c, builder, _s, args: _load(builder, args[0])
+    """From float32, or from bfloat16 held as uint16."""
+
+    def widen(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        return builder.bitcast(
+            builder.shl(builder.zext(_load(builder, args[0], _HALVES), _INTS), _INTS([16] * LANES)), _FLOATS
+        )
+
+    return vector(pointer), widen if pointer.dtype == types.uint16 else lambda _c, builder, _s, args: _load(
+        builder, args[0]
+    )
 
 
 @intrinsic
 def store(_: Any, pointer: Any, value: Any) -> Emitter:
-    return types.void(pointer, vector), lambda _c, builder, _s, args: _store(builder, *args)
+    """As float32, or rounded to bfloat16, which only a CPU with those instructions can do."""
+
+    def narrow(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        _store(builder, args[0], _call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", _HALVES, args[1]))
+
+    return types.void(
+        pointer, vector
+    ), narrow if pointer.dtype == types.uint16 else lambda _c, builder, _s, args: _store(builder, *args)
+
+
+@intrinsic
+def store_bytes(_: Any, pointer: Any, value: Any) -> Emitter:
+    """Values from 0 to 255, rounded down."""
+
+    def emit(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        _store(builder, args[0], builder.trunc(builder.fptosi(args[1], _INTS), ir.VectorType(ir.IntType(8), LANES)))
+
+    return types.void(pointer, vector), emit
 
 
 @intrinsic
@@ -150,6 +195,25 @@ def exp(_: Any, value: Any) -> Emitter:
     return vector(vector), emit
 
 
+@intrinsic
+def rough_exp2(_: Any, value: Any) -> Emitter:
+    """2^x for x <= 0, within 1e-4: closer than bfloat16 can tell."""
+
+    def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
+        lowest = _FLOATS([-100.0] * LANES)
+        x = builder.select(builder.fcmp_ordered(">", lowest, args[0]), lowest, args[0])
+        whole = _call(builder, f"llvm.floor.v{LANES}f32", _FLOATS, x)
+        series = _FLOATS([0.07711909] * LANES)
+        for coefficient in (0.22756439, 0.69514614, 1.0):
+            series = _fma(builder, series, builder.fsub(x, whole), _FLOATS([coefficient] * LANES))
+        everywhere, current_rounding = ir.IntType(16)(-1), _INT32(4)
+        return _call(
+            builder, "llvm.x86.avx512.mask.scalef.ps.512", _FLOATS, series, whole, series, everywhere, current_rounding
+        )
+
+    return vector(vector), emit
+
+
 def _define_operator(function: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, left: Any, right: Any) -> Emitter:
@@ -195,8 +259,7 @@ def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, 
                     for total, pointer in zip(sums, outs, strict=True):
                         builder.store(_load(builder, pointer), total)
                 with cgutils.for_range(builder, depth) as loop:
-                    wanted = builder.bitcast(row_of(ahead, loop.index), cgutils.voidptr_t)
-                    _call(builder, "llvm.prefetch.p0", ir.VoidType(), wanted, _INT32(0), _INT32(3), _INT32(1))
+                    _prefetch(builder, row_of(ahead, loop.index))
                     weights = load_right(builder, row_of(right_matrix, loop.index))
                     for total, pointer in zip(sums, lefts, strict=True):
                         factor = _splat(builder, builder.load(builder.gep(pointer, [loop.index])))
@@ -204,11 +267,51 @@ def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, 
                 for total, pointer in zip(sums, outs, strict=True):
                     _store(builder, pointer, builder.load(total))
 
-    def strided(matrix: Any) -> Any:
-        return types.Tuple((matrix[0], types.intp))
-
     pair = types.UniTuple(types.intp, 2)
-    return types.void(strided(out), strided(left), strided(right), pair, types.boolean, strided(prefetch)), emit
+    return types.void(_strided(out), _strided(left), _strided(right), pair, types.boolean, _strided(prefetch)), emit
+
+
+@intrinsic
+def dot_product(_: Any, out: Any, left: Any, right: Any, shape: Any, prefetch: Any) -> Emitter:
+    """out[rows, 32] = left[rows, depth] @ right[depth, 32], in words of 32 bits. Otherwise as `tile_product`.
+
+    In uint32 a word is two bfloat16 values. In int32 it is four bytes, unsigned on the left and signed on the right.
+    """
+    is_int8 = right.dtype == types.int32
+    name, kind = ("llvm.x86.avx512.vpdpbusd.512", _INTS) if is_int8 else ("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS)
+
+    def emit(_context: Any, builder: Any, _: Any, args: Any) -> None:
+        out_matrix, left_matrix, (rows, depth), ahead = (cgutils.unpack_tuple(builder, args[at]) for at in (0, 1, 3, 4))
+
+        def place(matrix: Any, row: Any, column: Any) -> Any:
+            return builder.gep(matrix[0], [builder.add(builder.mul(row, matrix[1]), column)])
+
+        halves = [rows.type(0), rows.type(LANES)]
+        for count in range(1, DOT_ROWS + 1):
+            with builder.if_then(builder.icmp_signed("==", rows, rows.type(count))):
+                sums = {
+                    rows.type(row): [cgutils.alloca_once_value(builder, kind(None)) for _ in halves]
+                    for row in range(count)
+                }
+                with cgutils.for_range(builder, depth) as loop:
+                    weights = [
+                        _load(builder, place((args[2], rows.type(DOT_COLUMNS)), loop.index, half), _INTS)
+                        for half in halves
+                    ]
+                    for half in halves:
+                        _prefetch(builder, place(ahead, loop.index, half))
+                    for row, totals in sums.items():
+                        word = builder.bitcast(builder.load(place(left_matrix, row, loop.index)), ir.FloatType())
+                        factor = builder.bitcast(_splat(builder, word), _INTS)
+                        for total, weight in zip(totals, weights, strict=True):
+                            builder.store(_call(builder, name, kind, builder.load(total), factor, weight), total)
+                for row, totals in sums.items():
+                    for total, half in zip(map(builder.load, totals), halves, strict=True):
+                        _store(
+                            builder, place(out_matrix, row, half), builder.sitofp(total, _FLOATS) if is_int8 else total
+                        )
+
+    return types.void(_strided(out), _strided(left), right, types.UniTuple(types.intp, 2), _strided(prefetch)), emit
 
 
 def kernel(*, parallel: bool = False, any_order: bool = False) -> Callable[[Callable[..., Any]], Callable[..., Any]]:

@@ -60,6 +60,9 @@ class RemoteEngine:
 
     logits = cells
 
+    def keep_nothing_on_disk(self) -> None:
+        """It never does."""
+
     def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
         return {}
 

@@ -33,5 +33,5 @@ class Gemma3(Family):
     def preprocess(self, image: Image.Image, grid: Grid) -> torch.Tensor:
         return self._processor(images=[[image]], do_pan_and_scan=False, return_tensors="pt")["pixel_values"]
 
-    def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
+    def run_encoder(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         return encoder(pixels.to(next(encoder.parameters()))).last_hidden_state

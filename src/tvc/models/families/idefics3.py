@@ -5,12 +5,26 @@ from typing import Any
 
 import torch
 from PIL import Image
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
+from transformers.models.idefics3.image_processing_pil_idefics3 import (
+    Idefics3ImageProcessorPil,
+    get_resize_output_image_size,
+)
 
+from tvc.models import lanczos
 from tvc.models.checkpoint import Checkpoint
 from tvc.models.family import Family, Grid, Vision, by_tile
 
 _EDGE = "<fake_token_around_image>"
+
+
+class _Processor(Idefics3ImageProcessorPil):
+    def resize(self, image: Any, size: Any, resample: Any = Image.Resampling.LANCZOS, **settings: Any) -> Any:
+        shape = (
+            get_resize_output_image_size(image, size.longest_edge) if size.longest_edge else (size.height, size.width)
+        )
+        if resample == Image.Resampling.LANCZOS and lanczos.is_pillows_order(image, *shape):
+            return lanczos.resize(image, *shape)
+        return super().resize(image, size, resample, **settings)
 
 
 class Idefics3(Family):
@@ -19,7 +33,7 @@ class Idefics3(Family):
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
-        self._processor: Any = Idefics3ImageProcessorPil.from_pretrained(checkpoint.folder)
+        self._processor: Any = _Processor.from_pretrained(checkpoint.folder)
         self._tile_pixels = self._processor.max_image_size["longest_edge"]
         self._side = self._tile_pixels // self.config.vision_config.patch_size // self.config.scale_factor
 
@@ -54,7 +68,7 @@ class Idefics3(Family):
         settings = {"size": self._scaled_to(tiles_across)} if tiles_across else {"do_image_splitting": False}
         return self._processor(images=[[image]], return_tensors="pt", **settings)["pixel_values"][0]
 
-    def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
+    def run_encoder(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         # Pixels are narrowed late: transformers 5.17 rounds patch positions in their precision, which misplaces some.
         convolution = encoder.get_submodule("embeddings.patch_embedding")
         weight = next(convolution.parameters())

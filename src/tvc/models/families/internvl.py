@@ -49,10 +49,10 @@ class InternVL(Family):
         }
         return self._processor(images=[image], return_tensors="pt", **settings)["pixel_values"]
 
-    def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
+    def run_encoder(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         """[tiles, cells, the patches of a cell side by side]."""
         states = by_tile(lambda some: encoder(some).last_hidden_state, pixels.to(next(encoder.parameters())))
         patches = states[:, 1:].unflatten(
             1, (self._side, self._merge, self._side, self._merge)
         )  # without the class token
-        return patches.transpose(2, 3).reshape(grid.tiles, self._side**2, -1)
+        return patches.transpose(2, 3).reshape(len(pixels), self._side**2, -1)

@@ -52,7 +52,7 @@ class Qwen2VL(Family):
         resized = image.resize(size, self._processor.resample)
         return self._processor(images=[resized], do_resize=False, return_tensors="pt")["pixel_values"]
 
-    def encode(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
+    def run_encoder(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         """[maps, cells, patches of a cell, width]."""
         pixels, merge = pixels.to(next(encoder.parameters())), self._processor.merge_size
         patches = torch.tensor([[1, grid.height * merge, grid.width * merge]], device=pixels.device)
