@@ -9,7 +9,6 @@ install: $(TOOLS)
 
 $(PRODUCT): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet torch==2.13.0
 	$(BIN)/pip install --quiet --editable .
 	touch $@
 

@@ -12,10 +12,10 @@ import serving
 import training
 from shared import print_rows
 
-Coroutine = Literal["decode", "speculation", "look", "ask", "eval", "diagnose", "distill", "train", "serve"]
+Job = Literal["decode", "speculation", "look", "ask", "eval", "diagnose", "distill", "train", "serve"]
 
 
-def compare(*only: Coroutine, charts: int = 16, first_seed: int = 100):
+def compare(*only: Job, charts: int = 16, first_seed: int = 100):
     """Time the named jobs, or all.
 
     Args:

@@ -117,7 +117,7 @@ def soak(clients: int = 64, minutes: float = 5, charts: int = 8):
             text, *_ = await streamed(client, **settings)
         else:
             text = (await client.chat.completions.create(**settings)).choices[0].message.content
-        outcomes["right" if text == expected[case] else "WRONG"] += 1
+        outcomes["right" if text.split() == expected[case] else "WRONG"] += 1
 
     async def misbehave(client, chance):
         messages, fields = asking(draw_chart(chance.randrange(charts))[0], f"{DESCRIBE} {chance.random()}"), {}
@@ -128,7 +128,7 @@ def soak(clients: int = 64, minutes: float = 5, charts: int = 8):
             case 1:
                 messages[0]["content"][1]["text"] *= 2000
             case 2:
-                fields = chance.choice([{"policy": "papre"}, {"logprobs": True}, {"temperature": -1}])
+                fields = chance.choice([{"policy": "papre"}, {"logit_bias": {"1": 5}}, {"temperature": -1}])
         asked = client.chat.completions.create(
             model=model, messages=messages, stream=chance.random() < 0.5, extra_body=fields
         )
@@ -162,7 +162,9 @@ def soak(clients: int = 64, minutes: float = 5, charts: int = 8):
             traces = local.ask_many(
                 [(draw_chart(seed)[0], text) for seed, text in problems], policy=policy, max_new_tokens=96
             )
-            expected |= {(*problem, policy): trace.text for problem, trace in zip(problems, traces, strict=True)}
+            expected |= {
+                (*problem, policy): trace.reply.split() for problem, trace in zip(problems, traces, strict=True)
+            }
         del local
         with running("tvc", "--model", model, "--no-page") as (url, process):
             asyncio.run(load(url, process))

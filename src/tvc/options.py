@@ -5,11 +5,11 @@ from typing import Any, Literal, get_args
 
 from tvc.core.checks import check_count, check_number, check_text
 from tvc.core.errors import InputError, unknown
+from tvc.core.schemas import checked_schema
 
 DEFAULT_MAX_NEW_TOKENS = 8192
 THINKING_MAX_NEW_TOKENS = 32_768
 MAX_SAMPLES = 1024
-IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm")
 PROMPT_NAMES = ("reason", "describe")
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8", "fp32", "bf16", "fp16"]
@@ -35,6 +35,7 @@ class ModelOptions:
         max_batch: Sequences decoded at once. The default is 32 on a CPU and 256 on a GPU.
         cache_tokens: Size of the KV cache. The default follows the free memory.
         speculate: `on` checks guesses at the next tokens, made from earlier text, in the same pass.
+        decoder: `transformers` runs the language model through that library, in place of our faster kernels.
         feature_cache: `on` keeps the features that a CPU computes on disk, for later commands. A server never does.
     """
 
@@ -47,6 +48,7 @@ class ModelOptions:
     max_batch: int | None = None
     cache_tokens: int | None = None
     speculate: Literal["on", "off"] = "on"
+    decoder: Literal["auto", "transformers"] = "auto"
     feature_cache: Literal["on", "off"] = "on"
 
     def __post_init__(self) -> None:
@@ -55,6 +57,8 @@ class ModelOptions:
         for name in ("thinking", "enlarge"):
             if getattr(self, name) not in get_args(Switch):
                 raise unknown(name, str(getattr(self, name)), get_args(Switch))
+        if self.decoder not in ("auto", "transformers"):
+            raise unknown("decoder", str(self.decoder), ["auto", "transformers"])
         for name in ("speculate", "feature_cache"):
             if getattr(self, name) not in ("on", "off"):
                 raise unknown(name, str(getattr(self, name)), ["on", "off"])
@@ -108,10 +112,14 @@ class Options:
         top_p: Sample from the likeliest tokens that together have this probability.
         top_k: Sample from this many tokens; 0 is all.
         repetition_penalty: Above 1, discourages tokens already in the context.
+        presence_penalty: Taken off the logit of each token that the reply already holds.
+        frequency_penalty: The same, once for each time that it holds it.
         seed: The same seed, question and images give the same samples.
         system: System prompt. The default is the chat template's.
         prompt: `reason` adds the paper's step-by-step request; `describe` has the model describe the image
             and then cues its answer; anything else is a template with {question}.
+        json_schema: The answer, after any reasoning and looks, is JSON that fits this schema.
+        logprobs: Keep each token's log-probability, and those of so many of the likeliest tokens.
     """
 
     max_new_tokens: int | None = None
@@ -121,9 +129,13 @@ class Options:
     top_p: float | None = None
     top_k: int | None = None
     repetition_penalty: float = 1.0
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
     seed: int = 0
     system: str | None = None
     prompt: str | None = None
+    json_schema: str | None = None
+    logprobs: int | None = None
 
     def __post_init__(self) -> None:
         check_count("max_new_tokens", self.max_new_tokens, 1)
@@ -134,6 +146,11 @@ class Options:
         check_number("temperature", self.temperature, 0, 100)
         check_number("top_p", self.top_p, 0, 1)
         check_number("repetition_penalty", self.repetition_penalty or 0, 0.01, 100)
+        check_number("presence_penalty", self.presence_penalty, -2, 2)
+        check_number("frequency_penalty", self.frequency_penalty, -2, 2)
+        check_count("logprobs", self.logprobs, 0, 20)
+        if self.json_schema is not None:
+            object.__setattr__(self, "json_schema", checked_schema(self.json_schema))
         if self.system is not None:
             check_text("system prompt", self.system)
         if self.prompt is not None:

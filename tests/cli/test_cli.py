@@ -29,7 +29,7 @@ def tvc(*arguments, prelude=""):
 def test_json_is_one_object_and_equals_the_python_api(folders, qwen, image):
     options = ["--policy", "paper", "--max-new-tokens", 100, "--device", "cpu", "--json"]
     result = tvc("ask", image, image, "Why?", "--model", folders["qwen2_vl"], *options)
-    assert (result.returncode, result.stderr) == (0, "")
+    assert (result.returncode, result.stderr[:13], result.stderr.count("\n")) == (0, "Model on cpu ", 1)
     printed = json.loads(result.stdout)
     assert printed == qwen.ask([image, image], "Why?", policy="paper", max_new_tokens=100).to_dict()
     assert {"token_index", "place", "image_tokens"} <= set(printed["looks"][0])

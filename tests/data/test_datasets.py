@@ -288,15 +288,15 @@ def test_decimal_commas_in_a_tolerance_are_no_list(read):
 @pytest.mark.parametrize(
     ("value", "number_format", "gold"),
     [
-        (1 / 3, "0.00", "0.33"),
-        (2 / 3, "0.0%", "66.7%"),
+        (1 / 3, "0.00", "0.333333333333333"),
+        (2 / 3, "0.0%", "66.6666666666667%"),
         (0.125, "0%", "12.5%"),
         (28, '0"%"', "28%"),
         (1200, "#,##0.00", "1200"),
         (datetime.time(3, 30), "h:mm", "3:30"),
     ],
 )
-def test_a_spreadsheets_answer_is_the_one_that_its_author_saw(read, tmp_path, value, number_format, gold):
+def test_a_spreadsheets_answer_keeps_its_digits_and_its_unit(read, tmp_path, value, number_format, gold):
     book = openpyxl.Workbook()
     for row in (["question", "image", "answer"], ["How much?", None, value]):
         book.active.append(row)

@@ -206,3 +206,10 @@ def test_no_tensor_grows_with_the_square_of_the_chain(qwen):
         return seen.elements
 
     assert largest(1800) < 3.5 * largest(600)
+
+
+def test_a_cued_answer_is_measured_apart_from_the_chain(qwen, tmp_path):
+    summary = diagnose(qwen, write_problems(tmp_path, [1]), tmp_path / "run", prompt="describe", max_new_tokens=40)
+    (record,) = lines(tmp_path / "run/traces.jsonl")
+    assert summary["dependence"][-1] == pytest.approx(np.mean(record["dependence"][27:30]))
+    assert summary["dependence_in_answer"] == pytest.approx(np.mean(record["dependence"][30:]))

@@ -2,8 +2,10 @@ import base64
 import errno
 import json
 import re
+import signal
 import subprocess
 import sys
+import threading
 import time
 from collections import Counter
 
@@ -279,3 +281,31 @@ def test_a_local_models_flags_are_refused_beside_a_server(server, tmp_path, caps
     flags = ["--teacher", server.url, "--teacher-model", "any", "--thinking", "off", "--out", str(tmp_path / "run")]
     assert run(["distill", str(write_problems(tmp_path, [1])), *flags]) == 2
     assert "--thinking" in capsys.readouterr().err
+
+
+def test_a_higher_limit_asks_again_for_what_was_cut_off(teach, server):
+    def answer(request):
+        return {"content": "\\boxed{1}", "finish_reason": "stop" if request["max_tokens"] > 9000 else "length"}
+
+    limits = (8000, 8000, 12_000)
+    summaries = [teach(answer, 1, samples=0, lengths=Lengths(min_tokens=0, max_tokens=most)) for most in limits]
+    assert [(each["calls"], each["kept"]) for each in summaries] == [(1, 0), (0, 0), (1, 1)]
+
+
+def test_the_first_interrupt_says_what_it_waits_for_and_the_second_exits(server, tmp_path):
+    released = threading.Event()
+    server.answer = lambda _: released.wait(60) and {"content": "1"}
+    command = [sys.executable, "-m", "tvc", "distill", write_problems(tmp_path, "1"), "--out", tmp_path / "run"]
+    with subprocess.Popen(
+        [*command, "--teacher", server.url, "--teacher-model", "any"],
+        stderr=subprocess.PIPE,
+        text=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a job in the background ignores it
+    ) as job:
+        while not server.requests:
+            time.sleep(0.01)
+        job.send_signal(signal.SIGINT)
+        assert any("Waiting for 1 calls" in line for line in job.stderr)
+        job.send_signal(signal.SIGINT)
+        assert (job.wait(20), "Traceback" in job.stderr.read()) == (1, False)
+    released.set()

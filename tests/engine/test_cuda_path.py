@@ -10,6 +10,9 @@ import torch
 from agreement import QUESTION, assert_logits_match, assert_reliance_matches
 from oracle import noise_image
 
+from tvc.engine.cuda.cache import CudaCache
+from tvc.engine.devices import cuda_kernels
+
 pytest.importorskip("triton")
 
 from tvc import Options, Problem, Trace
@@ -17,7 +20,6 @@ from tvc.core.trace import Segment
 from tvc.diagnose.reliance import measure
 from tvc.engine.batch import Batch, slots_of
 from tvc.engine.coroutines import run
-from tvc.engine.cuda.cache import CudaCache
 from tvc.engine.cuda.kernels import CudaKernels
 from tvc.engine.kernels import AttentionShape
 from tvc.engine.local import LocalEngine
@@ -32,7 +34,8 @@ DEVICE = torch.device("cuda:0" if ON_GPU else "cpu")
 def start(monkeypatch):
     if not ON_GPU:  # the interpreter takes milliseconds a program
         monkeypatch.setattr("tvc.engine.cuda.cache._MAX_SPLITS", 2)
-    monkeypatch.setattr("tvc.policy.look_scheduler.MAX_WAIT_TOKENS", 0)
+    # A random model may write broken characters, inside which no look falls.
+    monkeypatch.setattr("tvc.policy.look_scheduler.LookScheduler.before", lambda self, _: self._due)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
     def start(folder):
@@ -103,3 +106,14 @@ def test_the_kernels_compile_for_real_gpus_within_their_shared_memory(tmp_path):
     shared_bytes = dict(map(int, line.split()) for line in result.stdout.splitlines())
     assert 0 < shared_bytes[90] <= 227 * 1024
     assert 0 < shared_bytes[86] <= 99 * 1024
+
+
+@pytest.mark.parametrize("trouble", [None, "a wrong kernel", "no Triton"])
+def test_our_kernels_are_used_only_where_they_pass_a_self_test(start, qwen, monkeypatch, caplog, trouble):
+    if trouble == "a wrong kernel":
+        attention = CudaCache.attention
+        monkeypatch.setattr(CudaCache, "attention", lambda cache, batch, cos, sin: attention(cache, batch, cos, -sin))
+    if trouble == "no Triton":
+        monkeypatch.setitem(sys.modules, "tvc.engine.cuda.kernels", None)
+    assert cuda_kernels(qwen.family, DEVICE, torch.float32, 1, wanted=True).has_kernels == (not trouble)
+    assert ("Using transformers' decoder" in caplog.text) == bool(trouble)

@@ -49,7 +49,7 @@ def test_images_are_loaded_ahead_and_once_each(fresh, monkeypatch):
     monkeypatch.setattr(fresh.family, "preprocess", noted)
     fresh.ask_many([(noise_image(seed // 2), f"Why {seed}?") for seed in range(12)], max_new_tokens=1)
     assert len(threads) == fresh.engine.features.encoded == 6
-    assert threads.count(threading.current_thread()) == 1
+    assert threading.current_thread() not in threads
 
 
 def test_midpoint_decodes_its_first_half_once(fresh):

@@ -69,10 +69,11 @@ def test_a_prompt_may_be_cut_into_passes_anywhere(folder, oracle, logits_seen):
 def test_transformers_forward_pass_runs_every_family_as_it_would_on_several_gpus(
     folder, oracle, logits_seen, monkeypatch
 ):
-    monkeypatch.setattr("tvc.engine.local.fits_fused_decoder", lambda _: False)
     monkeypatch.setattr("tvc.engine.transformers_decoder._KEYS_AT_ONCE", 500)
     problems = [([noise_image(seed)], QUESTION) for seed in range(3)] + [([noise_image(3, (60, 60))], QUESTION)]
-    traces = tvc.load(folder, device="cpu").ask_many(problems, policy="when=every:5,max_looks=1", max_new_tokens=45)
+    traces = tvc.load(folder, decoder="transformers").ask_many(
+        problems, policy="when=every:5,max_looks=1", max_new_tokens=45
+    )
     for (images, _), trace in zip(problems, traces, strict=True):
         assert trace.looks
         assert_logits_match(oracle, logits_seen, images, trace)

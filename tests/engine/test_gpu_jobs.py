@@ -29,6 +29,7 @@ def exact_convolutions(monkeypatch):
         {"policy": "paper", "repetition_penalty": 1.2},
         {"policy": "when=attention:1+margin:0.2,select=attended:0.2,max_looks=1"},
         {"policy": "when=every:9,select=diverse:0.3,max_looks=2", "temperature": 1, "top_p": 0.9},
+        {"policy": "zoom,contrast=1"},
     ],
 )
 @pytest.mark.families("qwen2_vl", "gemma3")
@@ -76,7 +77,11 @@ def test_a_model_trained_there_calls_for_its_image_when_served(folders, tmp_path
     with serving(tvc.load(tmp_path / "out", device=GPU)) as client:
         reply = client.chat.completions.create(model="tiny", messages=asking(QUESTION, noise_image(0)))
     # LoRA cannot teach the end token, whose row in a tiny model's output matrix is zero.
-    assert reply.choices[0].message.content.startswith(RESPONSE.replace("tall.", f"tall.\n{BRIDGE}\nA chart."))
+    expected = RESPONSE.replace("tall.", f"tall.\n{BRIDGE}\nA chart.").split()
+    assert (reply.choices[0].message.content.split()[: len(expected) - 1], len(reply.choices[0].looks)) == (
+        expected[:-1],
+        1,
+    )
 
 
 @pytest.mark.families("qwen2_vl")
@@ -90,3 +95,22 @@ def test_a_diagnosis_equals_the_cpus(folder, model, tmp_path):
         found[name] = summary["attention"], {record["id"]: record["cuts"] for record in records}
     assert found["gpu"][0] == pytest.approx(found["cpu"][0], abs=1e-3)
     assert found["gpu"][1] == found["cpu"][1]
+
+
+@pytest.mark.families
+def test_transformers_decoder_and_images_in_a_batch_give_the_cpus_tokens(folder, model):
+    problems = [(noise_image(seed, (60 + 30 * seed, 140)), QUESTION) for seed in range(6)]
+    ours, expected = (
+        each.ask_many(problems, max_new_tokens=9)
+        for each in (tvc.load(folder, device=GPU, decoder="transformers"), model)
+    )
+    assert ours == expected
+
+
+def test_a_job_that_cannot_fit_is_refused_before_its_weights_are_read(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr("tvc.models.family.Family.count_weights", lambda _: 10**12)
+    monkeypatch.delattr("tvc.models.family.Family.load_weights")
+    with pytest.raises(tvc.InputError, match=r"weights need 3,725.* name a smaller --model"):
+        tvc.load(folders["qwen2_vl"], device=GPU)
+    with pytest.raises(tvc.InputError, match="add --lora-rank"):
+        train(rows(tmp_path, 1), tmp_path / "out", model=str(folders["qwen2_vl"]), device=GPU)

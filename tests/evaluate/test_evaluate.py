@@ -21,6 +21,7 @@ from tvc.evaluate.run import evaluate
 from tvc.evaluate.saved import compare, grade
 from tvc.grading.judge import JudgeOptions
 from tvc.runs.folder import RunFolder
+from tvc.runs.runner import Runner
 
 LOOKING = "when=every:3,max_looks=1"
 
@@ -66,7 +67,7 @@ def test_the_report_shows_flips_in_a_browser_and_text_stays_text(swayed, problem
     assert "<script>. " in page.locator(".case").first.inner_text()
     assert "Is <b>0</b>?" in page.locator(".case").first.inner_text()
     assert page.locator("script").count() == 0
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 12
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 13
 
 
 def test_policies_share_the_encoder_and_the_thought_before_the_look_and_match_ask(folder, problems, tmp_path):
@@ -262,7 +263,12 @@ def test_a_moved_model_and_a_moved_run_still_resume(folders, qwen, problems, tmp
 
 @pytest.mark.parametrize(
     ("said", "score"),
-    [("1. It says puppy.\n2. That differs.\nINCORRECT", 0), ("1", 100), ("Correct: dog. So it is incorrect", None)],
+    [
+        ("1. It says puppy.\n2. That differs.\nINCORRECT", 0),
+        ("1", 100),
+        ("Correct: dog. So it is incorrect", None),
+        ("Yes, it commits to one answer, but that differs from the gold.", None),
+    ],
 )
 def test_a_judge_that_explains_itself_is_not_misread(server, tmp_path, capsys, said, score):
     (path := tmp_path / "responses.jsonl").write_text(jsonl([{"id": 1, "gold": "dog", "response": "puppy"}]))
@@ -322,3 +328,24 @@ def test_a_run_that_enlarged_its_images_resumes_only_so(folders, problems, tmp_p
     with pytest.raises(InputError, match="enlarge"):
         start("auto")
     assert start("on") == first
+
+
+def test_a_reply_is_paired_with_what_it_answered_whatever_happens_to_the_files(qwen, tmp_path, monkeypatch):
+    for seed in range(3):
+        noise_image(seed, (60, 60)).save(tmp_path / f"{seed}.png")
+    rows = ["question,image,answer", *(f"Is it {seed}?,{seed}.png,{seed}" for seed in range(3))]
+    (tmp_path / "rows.csv").write_text("\n".join(rows))
+    describe = Runner.describe
+
+    def meddle(*given, **details):
+        (tmp_path / "rows.csv").write_text("\n".join(rows[:1] + rows[2:]))
+        noise_image(9, (60, 60)).save(tmp_path / "2.png")
+        describe(*given, **details)
+
+    monkeypatch.setattr(Runner, "describe", meddle)
+    summary = evaluate(qwen, tmp_path / "rows.csv", tmp_path / "run", policies=["none"], max_new_tokens=9)
+    replies = [qwen.ask(tmp_path / f"{seed}.png", f"Is it {seed}?", max_new_tokens=9).text for seed in range(2)]
+    assert [(row["gold"], row["response"]) for row in lines(tmp_path / "run/results.jsonl")] == list(
+        zip("01", replies, strict=True)
+    )
+    assert "changed while the job ran" in summary["failed"][0]["error"]

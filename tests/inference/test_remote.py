@@ -220,7 +220,7 @@ def test_the_command_line_and_a_second_server_can_stand_in_front_of_ours(qwen, s
         assert told["text"] == "It is 4.\nLook at the image again, then continue:\nIt is 5."
         with serving(tvc.load("tiny", base_url=str(behind.base_url)), policy="when=answer") as front:
             reply = front.chat.completions.create(model="tiny", messages=asking("Why?", IMAGE))
-    assert (reply.choices[0].message.content, reply.choices[0].looks) == (told["text"], told["looks"])
+    assert (reply.choices[0].message.content, reply.choices[0].looks) == ("It is 5.", told["looks"])
     assert run_cli(["ask", "Why?", *remote]) == 2
     assert "check --base-url" in capsys.readouterr().err
 

@@ -71,10 +71,11 @@ def test_a_reply_is_what_ask_gives_streamed_or_not(served, qwen, policy):
     expected = json.loads(json.dumps(trace.to_dict()))
     reply = complete(served, asking("Why?", IMAGE), policy=policy, max_tokens=90)
     (choice,) = reply.choices
-    assert (choice.message.content, choice.looks, choice.finish_reason) == (trace.text, expected["looks"], "length")
+    assert (choice.message.content.split(), choice.finish_reason) == (trace.reply.split(), "length")
+    assert choice.looks == expected["looks"]
     assert expected["usage"].items() <= reply.usage.model_dump().items()
     assert streamed(served, asking("Why?", IMAGE), policy=policy, max_completion_tokens=90) == (
-        [(trace.text, "", expected["looks"], "length")],
+        [(choice.message.content, getattr(choice.message, "reasoning", ""), expected["looks"], "length")],
         reply.usage,
     )
 
@@ -85,8 +86,8 @@ def test_the_real_model_answers_as_it_does_on_the_command_line(smolvlm):
     assert trace.looks
     with serving(smolvlm) as client:
         messages = asking("Describe the chart in detail.", chart)
-        assert complete(client, messages, max_tokens=90, **settings).choices[0].message.content == trace.text
-        assert streamed(client, messages, max_tokens=90, **settings)[0][0][0] == trace.text
+        assert complete(client, messages, max_tokens=90, **settings).choices[0].message.content.strip() == trace.reply
+        assert streamed(client, messages, max_tokens=90, **settings)[0][0][0].strip() == trace.reply
 
 
 def test_n_and_seed_give_the_samples_of_ask_and_no_seed_gives_new_ones(served, qwen):
@@ -170,7 +171,7 @@ JPEG = base64.b64decode(image_part(IMAGE, "JPEG")["image_url"]["url"].partition(
         (with_image(data_of(JPEG[:900])), 400, r"messages\[0\].content\[0\] is damaged"),
         (with_image(data_of(blank_png(20_000))), 400, "megapixels"),
         (with_image({"url": "data:image/png;base64,abcde"}), 400, "base64"),
-        (with_image(data_of(JPEG) | {"detail": "low"}), 400, "detail: not supported"),
+        (with_image(data_of(JPEG) | {"detail": "tiny"}), 400, "detail"),
         (with_image(data_of(bytes(2**20))), 413, "1 MiB"),
         ({"messages": asking("?", *[noise_image(0, (8, 8))] * 65)}, 400, "64 images"),
         ({"messages": asking("7 " * 3000)}, 400, "context holds 2,048"),
@@ -186,9 +187,9 @@ JPEG = base64.b64decode(image_part(IMAGE, "JPEG")["image_url"]["url"].partition(
         ({"temperature": -1}, 400, "temperature"),
         ({"n": 9}, 400, "holds 8 sequences"),
         ({"stop": ""}, 400, "stop"),
-        ({"frequency_penalty": 0.5}, 400, "frequency_penalty: not supported"),
-        ({"response_format": {"type": "json_object"}}, 400, "response_format"),
-        ({"logprobs": True}, 400, "logprobs"),
+        ({"frequency_penalty": 5}, 400, "frequency_penalty"),
+        ({"response_format": {"type": "yaml"}}, 400, "response_format"),
+        ({"logit_bias": {"1": 5}}, 400, "logit_bias"),
         ({"polcy": "paper"}, 400, "polcy"),
         ({"policy": "papre"}, 400, "did you mean 'paper'"),
         ({"policy": "when=antigravity:Fly"}, 400, "cannot be imported from here"),
@@ -262,7 +263,7 @@ def test_a_request_that_fails_inside_the_engine_harms_no_other(served, qwen, mon
         with pytest.raises(openai.InternalServerError, match="The model failed"):
             complete(served, asking("Why?", poison), temperature=1)
         expected = qwen.ask(IMAGE, "Why?", policy=LOOKING, max_new_tokens=400, temperature=1)
-        assert good.result().choices[0].message.content == expected.text
+        assert good.result().choices[0].message.content.split() == expected.reply.split()
 
 
 def test_a_finished_request_has_left_the_count_when_its_client_hears(qwen):
@@ -279,11 +280,11 @@ def test_a_finished_request_has_left_the_count_when_its_client_hears(qwen):
 
 def test_clients_at_once_each_get_their_own_answer(served, qwen):
     problems = [(noise_image(seed % 3), f"Why {seed}?") for seed in range(24)]
-    expected = [trace.text for trace in qwen.ask_many(problems, policy=LOOKING, max_new_tokens=50)]
+    expected = [trace.reply.split() for trace in qwen.ask_many(problems, policy=LOOKING, max_new_tokens=50)]
 
     def ask(problem):
         fetch(served, b"{")
-        return streamed(served, asking(problem[1], problem[0]), policy=LOOKING, max_tokens=50)[0][0][0]
+        return streamed(served, asking(problem[1], problem[0]), policy=LOOKING, max_tokens=50)[0][0][0].split()
 
     with ThreadPoolExecutor(6) as pool:
         assert list(pool.map(ask, problems)) == expected
@@ -339,3 +340,13 @@ def test_a_server_that_samples_by_default_draws_anew(qwen):
 def test_requests_that_the_gate_refuses_are_counted(served):
     assert fetch(served, {"messages": asking("Why?")}, Origin="http://other.invalid")[0] == 403
     assert metric(served, 'tvc_requests_total{status="403"}') >= 1
+
+
+def test_no_request_holds_every_place(folders, monkeypatch):
+    model, sample = tvc.load(folders["qwen2_vl"], max_batch=8), local.sample
+    monkeypatch.setattr(local, "sample", lambda *given: time.sleep(0.02) or sample(*given))
+    with serving(model) as client, raw(client, {"messages": asking("Why?"), "n": 16, **ENDLESS}):
+        wait_until(lambda: len(model.engine.scheduler.running) == 7)
+        assert complete(client, asking("How?"), max_tokens=2).usage.completion_tokens == 2
+        assert min(len(each.continuation.ids) for each in model.engine.scheduler.running) > 0
+        assert metric(client, 'tvc_tokens_total{kind="completion"}') == 2  # the long one has not ended

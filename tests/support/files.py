@@ -21,7 +21,7 @@ def write_problems(folder, golds, name="problems.jsonl"):
     for index in range(3):
         noise_image(index, (60, 60)).save(folder / f"{index}.png")
     rows = [
-        {"id": n, "question": f"Is <b>{n}</b>?", "image": f"{n % 3}.png", "answer": gold}
+        {"id": n, "question": f"Is <b>{n}</b>?", "image": f"{n % 3}.png", "answer": gold, "cluster": n}
         for n, gold in enumerate(golds)
     ]
     (folder / name).write_text(jsonl(rows))

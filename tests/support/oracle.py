@@ -131,6 +131,9 @@ class Oracle:
 
     def rebuild(self, question, images, parts, without_images=False):
         """(ids, each image's features and kept cells) of the sequence that follows from `parts`."""
+        if parts and getattr(parts[0], "place", "") == "prompt":
+            crops = [cut(images[view.image], view.box) for view in parts[0].views]
+            return self.rebuild(question, [*images, *crops], parts[1:], without_images)
         moved = [part for part in parts if isinstance(part, Look) and part.place == "move"]
         ids, features = [], []
 

@@ -32,19 +32,21 @@ def ask(
 ) -> None:
     """Answer a question about images, looking back at them on the way.
 
+    `tvc ask receipt.jpg "What is the total?" --policy zoom`
+
     Args:
-        words: Any number of image files, then the question in quotes.
-        policy: `auto`, `paper`, `periodic` or `none`, then overrides, as in `paper,when=every:256,max_looks=2`.
+        words: Any number of images, PDFs or folders of pages, then the question in quotes.
+        policy: `auto`, `zoom`, `contrast`, `paper`, `periodic` or `none`, then overrides, as in `paper,max_looks=2`.
+            The keys are when, place, pool, select, show, max_looks, bridge, budget, contrast and large.
         samples: How many replies to draw. More than one needs a temperature.
     """
-    from tvc.core.images import load_picture
     from tvc.core.problem import Problem
 
     images, question = split_question(words)
     parse_policy(policy)
     decoding.check_samples(samples)
     problem = Problem(question, images)
-    pictures = [load_picture(image) for image in problem.images]
+    pictures = problem.pictures()
     loaded = open_model(model)
 
     if samples == 1 and not as_json:
@@ -67,7 +69,7 @@ def _show(events: Iterable[str | Part | Trace]) -> None:
             write("\n")
             _summarise(event)
         elif isinstance(event, Look):
-            write(f"{event.text.rstrip()}\n[{event.describe()}]\n")
+            write(f"{event.text.rstrip()}\n" * bool(event.token_index or event.text) + f"[{event.describe()}]\n")
             line_start = True
         else:
             text = event.text if isinstance(event, Segment | Cue) else event

@@ -23,6 +23,7 @@ from tvc.cli.shared import (
     exit_status,
     open_model,
     quieten_transformers,
+    read_problems,
 )
 from tvc.core.errors import InputError
 from tvc.curate.options import CurateOptions
@@ -57,12 +58,11 @@ def distill(
         data: A file or folder of problems, or a benchmark's name.
         out: The run's folder. Run the command again to resume it; no finished call is repeated.
     """
-    from tvc.data.problems import ProblemSet
     from tvc.distill.run import distill as run
 
     if teacher.teacher and model != DEFAULT_MODEL:
         raise InputError("Name one teacher: --model, --thinking and their like describe a local one, not --teacher.")
-    problems = ProblemSet(data, reading)
+    problems = read_problems(data, reading)
     local = open_model(model) if model.model else None
     summary = run(
         problems,

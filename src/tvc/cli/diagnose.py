@@ -1,7 +1,7 @@
 """`tvc diagnose`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -20,7 +20,9 @@ from tvc.cli.shared import (
     ModelFlags,
     exit_status,
     open_model,
+    read_problems,
     split_question,
+    usual_folder,
 )
 from tvc.core.errors import InputError
 from tvc.data.formats.lines import table_suffix
@@ -29,12 +31,13 @@ from tvc.diagnose.options import DiagnoseOptions
 from tvc.policy import parse_policy
 
 PlanFlags = Annotated[DiagnoseOptions, Parameter(name="*", group=Group("Diagnosis", sort_key=0), consume_multiple=True)]
+_DESCRIPTION_TOKENS = 256
 _DEFAULT_PLAN = DiagnoseOptions()
 
 
 def diagnose(
     *words: Annotated[str, Parameter(name="DATA | IMAGE... QUESTION")],
-    out: Path,
+    out: Path | None = None,
     answer: str | None = None,
     policy: tuple[str, ...] | None = None,
     as_json: JsonFlag = False,
@@ -46,18 +49,24 @@ def diagnose(
 ) -> int:
     """Measure how a model stops using its image as it writes.
 
+    `tvc diagnose questions.csv`
+
     Args:
         words: A file or folder of problems, a benchmark's name, or images and one question.
-        out: The run's folder. Run the command again to resume or extend it.
+        out: The run's folder. Run the command again to resume or extend it. Without one, tvc chooses a folder under
+            `runs/`, and has a model that does not think describe the image first.
         answer: The gold answer to a single question.
         policy: Also measure under these look-backs. May be given several times.
     """
-    from tvc.data.problems import ProblemSet
 
     for spec in policy or ():
         parse_policy(spec)
-    problems = ProblemSet(_data(words, answer), reading, needs_gold=False)
+    problems = read_problems(_data(words, answer), reading, needs_gold=False)
     loaded = open_model(model)
+    if not out and not (decoding.prompt or loaded.opens_thinking or loaded.trained):
+        note("Using --prompt describe, so that there is a chain to measure.")
+        decoding = replace(decoding, prompt="describe", max_new_tokens=decoding.max_new_tokens or _DESCRIPTION_TOKENS)
+    out = out or usual_folder("diagnose", words[0])
 
     from tvc.diagnose.run import diagnose as run
 
@@ -74,7 +83,7 @@ def diagnose(
 
 
 def _data(words: tuple[str, ...], answer: str | None) -> Any:
-    from tvc.core.images import load_picture
+    from tvc.core.problem import Problem
 
     if len(words) == 1 and (table_suffix(Path(words[0])) in SUFFIXES or not Path(words[0]).is_file()):
         if answer is not None:
@@ -83,7 +92,10 @@ def _data(words: tuple[str, ...], answer: str | None) -> Any:
     images, question = split_question(words)
     if not images:
         raise InputError(f"Cannot tell what {question!r} is; give a table of problems, or an image and a question.")
-    return [{"question": question, "images": [load_picture(image).content for image in images], "answer": answer}]
+    Problem(question, images).loaded()
+    return [
+        {"question": question, "images": [Path(image).expanduser().absolute() for image in images], "answer": answer}
+    ]
 
 
 def _show(summary: Mapping[str, Any]) -> None:

@@ -20,6 +20,8 @@ from tvc.cli.shared import (
     ModelFlags,
     exit_status,
     open_model,
+    read_problems,
+    usual_folder,
 )
 from tvc.policy import parse_policy
 
@@ -28,9 +30,10 @@ def evaluate(
     data: str,
     /,
     *,
-    out: Path,
+    out: Path | None = None,
     policy: tuple[str, ...] | None = None,
-    samples: int = 1,
+    samples: int | None = None,
+    by: str | None = None,
     as_json: JsonFlag = False,
     reading: DataFlags = DEFAULT_DATA,
     model: ModelFlags = DEFAULT_MODEL,
@@ -40,25 +43,35 @@ def evaluate(
 ) -> int:
     """Find out whether looking back helps a model on a set of problems.
 
+    `tvc eval questions.csv --policy none --policy zoom`
+
     Args:
         data: A file or folder of problems, or a benchmark's name.
-        out: The run's folder. Run the command again to resume or extend it.
-        policy: Give it once for each policy. The others are paired with the first. The default is `none` and
-            `periodic` or, for a model that was trained to look, `auto`.
+        out: The run's folder, by default under `runs/`. Run the command again to resume or extend it.
+        policy: Give it once for each policy. The others are paired with the first. The default is `none`
+            and the look that suits the model and the data.
         samples: Replies for each problem and policy; its score is their mean.
+        by: A column of your own, by which the scores are also split.
     """
-    from tvc.data.problems import ProblemSet
 
     for spec in policy or ():
         parse_policy(spec)
-    decoding.check_samples(samples)
-    problems = ProblemSet(data, reading)
-    loaded = open_model(model)
+    decoding.check_samples(1 if samples is None else samples)
+    problems = read_problems(data, reading)
+    loaded, out = open_model(model), out or usual_folder("eval", data)
 
     from tvc.evaluate.run import evaluate as run
 
     summary = run(
-        loaded, problems, out, policies=policy, samples=samples, judge=judging, cluster=cluster, **asdict(decoding)
+        loaded,
+        problems,
+        out,
+        policies=policy,
+        samples=samples,
+        by=by,
+        judge=judging,
+        cluster=cluster,
+        **asdict(decoding),
     )
     _show(summary, as_json)
     note(f"Report: {out / 'report.html'} ({summary['seconds']:,.0f} s of generation)")
@@ -83,6 +96,8 @@ def grade(
     from tvc.evaluate import saved
 
     summary = saved.grade(responses, out, data=reading, judge=judging)
+    if summary["unused_columns"]:
+        note(f"Columns not used: {', '.join(summary['unused_columns'])}.")
     _show(summary, as_json)
     return exit_status(summary)
 
@@ -107,19 +122,27 @@ def _show(summary: Mapping[str, Any], as_json: bool) -> None:
     rows = []
     for each in summary["policies"]:
         looked = f"{each['looked']:.0%}" if "looked" in each else ""
-        rows.append([each["policy"], str(each["n"]), looked, *_figures(each, each["tested"])])
+        tokens = f"{each['image_tokens']:,.0f}" if each.get("image_tokens") is not None else ""
+        rows.append([each["policy"], str(each["n"]), looked, tokens, *_figures(each, each["tested"])])
         if "average" in each:
-            rows.append(["  averaged over variants", "", "", *_figures(each["average"], each["tested"])])
+            rows.append(["  averaged over variants", "", "", "", *_figures(each["average"], each["tested"])])
     if rows:
         score = f"{summary['policies'][0]['metric'].replace('_', ' ')} score (95%)"
-        print_table(["policy", "n", "looked", score, "difference (95%)", "p"], rows)
+        print_table(["policy", "n", "looked", "image tokens", score, "difference (95%)", "p"], rows)
     for each in summary["policies"]:
         counts = [
             f"{each[name]} {name}" for name in ("truncated", "looping", "unanswered", "undecided") if each.get(name)
         ]
         if counts:
             write(f"{each['policy']}: {', '.join(counts)}.\n")
+    if groups := summary.get("by"):
+        scores = [
+            [value, str(group[0]["n"]), *(_figures(each, True)[0] for each in group)] for value, group in groups.items()
+        ]
+        print_table(["", "n", *(each["policy"][:24] for each in summary["policies"])], scores)
     write("".join(f"{finding}\n" for finding in summary["findings"]))
+    if advice := summary.get("recommendation"):
+        write(f"\n{advice['text']}\n    {advice['command']}\n")
 
 
 def _figures(figures: dict[str, Any], tested: bool) -> list[str]:

@@ -2,8 +2,10 @@
 
 import atexit
 import gc
+import logging
 import os
 import sys
+import threading
 from collections.abc import Sequence
 
 from cyclopts import App, CycloptsError, Parameter
@@ -18,6 +20,8 @@ from tvc.cli.shared import fill_from_folder
 from tvc.cli.train import fill_from_recipe, train
 from tvc.core.errors import InputError, ServerFailure, first_line
 
+_INTERRUPTED = threading.Event()
+
 app = App(
     name="tvc",
     help="Take-along Visual Conditioning: make a vision-language model look at its image again.",
@@ -26,16 +30,17 @@ app = App(
     result_action="return_value",
     suppress_keyboard_interrupt=False,
 )
-app.command(ask)
-app.command(evaluate, name="eval", config=fill_from_folder)
-app.command(grade)
-app.command(compare)
-app.command(diagnose, config=fill_from_folder)
-app.command(distill, config=fill_from_folder)
-app.command(curate)
-app.command(synth, config=fill_from_folder)
-app.command(train, config=[fill_from_recipe, fill_from_folder])
-app.command(serve)
+# In the order of use.
+app.command(ask, sort_key=0)
+app.command(evaluate, name="eval", config=fill_from_folder, sort_key=1)
+app.command(diagnose, config=fill_from_folder, sort_key=2)
+app.command(serve, sort_key=3)
+app.command(grade, sort_key=4)
+app.command(compare, sort_key=5)
+app.command(synth, config=fill_from_folder, sort_key=6)
+app.command(distill, config=fill_from_folder, sort_key=7)
+app.command(curate, sort_key=8)
+app.command(train, config=[fill_from_recipe, fill_from_folder], sort_key=9)
 
 
 def run(arguments: Sequence[str]) -> int:
@@ -49,6 +54,7 @@ def run(arguments: Sequence[str]) -> int:
     except ServerFailure as error:
         return _fail(1, f"{error} A job with --out resumes.")
     except KeyboardInterrupt:
+        _INTERRUPTED.set()
         return _fail(1, "Interrupted; run the same command again, and a job with --out resumes.")
     except BrokenPipeError:  # as in `tvc ask ... | head`; Python would complain again at exit
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -70,8 +76,14 @@ def main() -> None:
     # Models write any character, whatever the terminal can show.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(200_000)  # importing transformers makes a million objects, none of them garbage
+    # Threads that spin for long while they wait would starve another job on the same cores.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    (log := logging.getLogger("tvc")).setLevel(logging.INFO)
+    log.addHandler(logging.StreamHandler())
     status = 1
     # Registered first, so it runs after every library's own clean-up, and skips a second of freeing objects.
     atexit.register(lambda: os._exit(status))
     status = run(sys.argv[1:])
     sys.stdout.flush()
+    if _INTERRUPTED.is_set():  # Python would wait for threads whose calls the user has given up
+        os._exit(status)

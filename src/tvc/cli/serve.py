@@ -19,7 +19,10 @@ _PLAN = ServeOptions()
 def serve(
     *, plan: ServerFlags = _PLAN, model: ModelFlags = DEFAULT_MODEL, decoding: DecodingFlags = DEFAULT_DECODING
 ) -> None:
-    """Answer OpenAI's chat API with look-backs, and show a web page. Decoding options are defaults for requests."""
+    """Answer OpenAI's chat API with look-backs, and show a web page. Decoding options are defaults for requests.
+
+    `tvc serve --policy zoom`
+    """
     parse_policy(plan.policy)
     loaded = open_model(model)
 

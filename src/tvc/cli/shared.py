@@ -1,19 +1,22 @@
 """The options that commands have in common, and opening the model that they name."""
 
 import os
+import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from cyclopts import App, ArgumentCollection, Group, Parameter, config
 
 from tvc.cli.output import note
+from tvc.core.checks import IMAGE_SUFFIXES
 from tvc.core.errors import InputError
 from tvc.data.source import DataOptions
 from tvc.grading.judge import JudgeOptions
-from tvc.options import IMAGE_SUFFIXES, ClusterOptions, ModelOptions, Options
-from tvc.runs.resuming import StoredSettings
+from tvc.options import ClusterOptions, ModelOptions, Options
 
 if TYPE_CHECKING:
+    from tvc.data.problems import ProblemSet
     from tvc.inference.model import Model
 
 ModelFlags = Annotated[ModelOptions, Parameter(name="*", group=Group("Model", sort_key=1))]
@@ -80,6 +83,8 @@ def quieten_transformers() -> None:
 def fill_from_folder(app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
     """Gives each flag that is left out the value with which the run in `--out` was begun."""
     if tokens := arguments["--out"].tokens:
+        from tvc.runs.resuming import StoredSettings
+
         stored = StoredSettings(tokens[0].value, commands[0]).values
         fill_flags({name: value for name, value in stored.items() if name != "data"}, app, commands, arguments)
 
@@ -87,3 +92,19 @@ def fill_from_folder(app: App, commands: tuple[str, ...], arguments: ArgumentCol
 def fill_flags(values: Mapping[str, Any], app: App, commands: tuple[str, ...], arguments: ArgumentCollection) -> None:
     flags = {name.replace("_", "-"): value for name, value in values.items()}
     config.Dict(flags, use_commands_as_keys=False, allow_unknown=True)(app, commands, arguments)
+
+
+def read_problems(data: Any, options: DataOptions, needs_gold: bool = True) -> "ProblemSet":
+    from tvc.data.problems import ProblemSet
+
+    problems = ProblemSet(data, options, needs_gold)
+    unused = f" Not used: {', '.join(problems.unused_columns)}." if problems.unused_columns else ""
+    note(f"Problems: {len(problems):,}, from the columns {', '.join(problems.used_columns)}.{unused}")
+    return problems
+
+
+def usual_folder(job: str, data: str) -> Path:
+    """Named after the data, so that the same command resumes."""
+    path = Path(data).expanduser().absolute()
+    name = path.parent.name if path.stem == "problems" else path.stem
+    return Path("runs", re.sub(r"[^\w.-]+", "-", f"{job} {name[:60]}"))

@@ -1,6 +1,7 @@
 """Finding the part of a reply that it marks as its final answer. Nothing here knows the right one."""
 
 import re
+from itertools import pairwise
 from typing import NamedTuple
 
 from tvc.core.sentences import is_name, split_sentences
@@ -25,6 +26,13 @@ _REMARK = re.compile(
     r"(?:(?:in)?correct|right|wrong|consistent|reasonable|helpful|clear|useful|as follows)\b(?! angle)"
     r"|(?:[a-z]{3,}ed|shown|given|found|written) (?:from|by|above|below|on|in|to|using|with)\b"
 )
+_ANSWER_TAG, _CLOSING_TAG = (re.compile(f"<{slash}(?:answer|conclusion)>", re.IGNORECASE) for slash in ("", "/"))
+_UNFINISHED_BOX = re.compile(r"(?:\bis|:)[\s$\\(\[]{1,8}boxed\s{0,3}\{(?:\s*\}\W*|[^{}]*)\Z")
+# All that stands between the parts of one answer, as in $\boxed{2}$ and $x = \boxed{9}$.
+_BETWEEN_BOXES = re.compile(
+    r"\}(?:[ $]|\\[()]|\\q?quad)*(?:[,;]|,? ?(?:\\text\{ ?)?(?:and|(or))(?: ?\})?)"
+    r"(?:[ $]|\\[(), ]|\\q?quad)*(?:\w(?:_\w)? ?= ?)?\\boxed\{"
+)
 _BRACES = re.compile(r"\\(?:boxed|fbox)\s{0,3}\{|\\.|[{}]")
 _END_TOKENS = re.compile(r"</s>|<\|(?:im_end|endoftext|eot_id|begin_of_box|end_of_box)\|>|<end_of_(?:utterance|turn)>")
 
@@ -42,34 +50,42 @@ def final_statement(reply: str) -> Statement:
         return (
             statement if statement.marked and (not is_open or reasoning.endswith("</answer>")) else Statement("", False)
         )
-    if tagged := "<answer>" in text:
-        text = text.rpartition("<answer>")[2].partition("</answer>")[0]
-    boxed, box_end = _last_box(text)
+    *tagged, text = _ANSWER_TAG.split(text)
+    text = _CLOSING_TAG.split(text)[0] if tagged else text
+    boxed, box_end = _last_boxes(text)
+    if boxed and _UNFINISHED_BOX.search(text, box_end):  # it took the answer back
+        return Statement("", False)
     if boxed and not _OVERRULING.search(text, box_end):
         return Statement(boxed, True)
     if answer := _last_announced(text[box_end:]) or boxed:
         return Statement(answer, True)
-    return Statement(text.strip(), tagged and len(split_sentences(text)) == 1)
+    return Statement(text.strip(), bool(tagged) and len(split_sentences(text)) == 1)
 
 
 def extract_answer(reply: str) -> str:
     return final_statement(reply).text.removesuffix(".").removesuffix("。")
 
 
-def _last_box(text: str) -> tuple[str, int]:
-    """The content of the last box whose braces close, and where it ends."""
+def _last_boxes(text: str) -> tuple[str, int]:
+    """The content of the last box whose braces close, after that of any listed with it; and where it ends."""
     opened: list[int | None] = []
-    found = (0, 0)
+    boxes = [(0, 0)]
     for match in _BRACES.finditer(text) if "box" in text else ():
         if match[0] == "}":
             start = opened.pop() if opened else None
-            if start is not None and start > found[0] and text[start : match.start()][:40].strip(" ."):
-                found = (start, match.start())
+            if start is not None and start > boxes[-1][0] and text[start : match.start()][:40].strip(" ."):
+                boxes.append((start, match.start()))
         elif match[0] == "{":
             opened.append(None)
         elif len(match[0]) > 2:
             opened.append(match.end())
-    return text[found[0] : found[1]].strip(), found[1]
+    listed = text[slice(*boxes[-1])].strip()
+    for later, earlier in pairwise(boxes[:0:-1]):
+        if not (between := _BETWEEN_BOXES.fullmatch(text, earlier[1], later[0])):
+            break
+        if (part := text[slice(*earlier)].strip()) != listed:
+            listed = f"{part}{' or ' if between[1] else ', '}{listed}"
+    return listed, boxes[-1][1]
 
 
 def _last_announced(text: str) -> str:

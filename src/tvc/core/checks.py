@@ -5,6 +5,7 @@ from typing import Any
 
 from tvc.core.errors import InputError
 
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif", ".ppm", ".pdf")
 MAX_TEXT_CHARACTERS = 2_000_000
 
 

@@ -4,15 +4,18 @@ import base64
 import hashlib
 import io
 import os
+import threading
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import islice
 from math import ceil
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, UnidentifiedImageError
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from tvc.core.errors import InputError, first_line
 
@@ -20,6 +23,9 @@ MAX_PIXELS = 128_000_000
 MAX_FILE_BYTES = 512 * 2**20
 # An allow-list, because Pillow hands some other formats (EPS) to external programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
+_LARGE_PIXELS, _LARGE_IMAGE = 16_000_000, threading.RLock()
+_HASHED_ROWS = 512
+_SUBFILE_TYPE = 254  # a TIFF's tag, whose lowest bit marks a thumbnail
 
 Box = tuple[float, float, float, float]  # left, top, right and bottom, in fractions of an image
 
@@ -35,6 +41,8 @@ class Picture:
     size: tuple[int, int]
     name: str = field(compare=False)
     content: bytes | Path | Image.Image | Callable[[], Image.Image] = field(compare=False, repr=False)
+    redraw: "Callable[[Box], Picture] | None" = field(default=None, compare=False, repr=False)  # a part of a drawing
+    is_page: bool = field(default=False, compare=False)  # of a document that has several
 
     def pixels(self) -> Image.Image:
         if isinstance(self.content, Image.Image):
@@ -45,10 +53,16 @@ class Picture:
 
     def blank(self) -> "Picture":
         """A white picture of the same size: the control for what an image's tokens do by their mere presence."""
-        return Picture(_digest("blank", self.size), self.size, self.name, partial(Image.new, "RGB", self.size, "white"))
+        return Picture(
+            digest_of("blank", self.size), self.size, self.name, partial(Image.new, "RGB", self.size, "white")
+        )
 
     def crop(self, box: Box) -> "Picture":
         """Whole pixels that cover the box."""
+        if tuple(box) == (0, 0, 1, 1):
+            return self
+        if self.redraw:
+            return self.redraw(box)
         (width, height), slack = self.size, 1e-6
         left, top = min(int(box[0] * width + slack), width - 1), min(int(box[1] * height + slack), height - 1)
         edges = (left, top, max(left + 1, ceil(box[2] * width - slack)), max(top + 1, ceil(box[3] * height - slack)))
@@ -56,14 +70,14 @@ class Picture:
         return (
             self
             if size == self.size
-            else Picture(_digest(self.digest, edges), size, self.name, partial(self._cut, edges))
+            else Picture(digest_of(self.digest, edges), size, self.name, partial(self._cut, edges))
         )
 
     def _cut(self, edges: tuple[int, int, int, int]) -> Image.Image:
         return self.pixels().crop(edges)
 
 
-def _digest(*identity: object) -> str:
+def digest_of(*identity: object) -> str:
     return hashlib.sha256(repr(identity).encode()).hexdigest()
 
 
@@ -74,8 +88,17 @@ def data_url(kind: str, content: bytes) -> str:
 ImageSource = str | os.PathLike[str] | bytes | Image.Image | Picture
 
 
-def load_picture(source: ImageSource, name: str = "in memory", max_pixels: int = MAX_PIXELS) -> Picture:
-    """Read a path, a file's bytes or a Pillow image, or raise `InputError`."""
+@contextmanager
+def room_for(size: tuple[int, int]) -> Iterator[None]:
+    """Large images are decoded one at a time, so that many requests at once cannot fill the memory."""
+    with _LARGE_IMAGE if size[0] * size[1] > _LARGE_PIXELS else nullcontext():
+        yield
+
+
+def load_picture(
+    source: ImageSource, name: str = "in memory", max_pixels: int = MAX_PIXELS, frame: int | None = None
+) -> Picture:
+    """Read a path, a file's bytes or a Pillow image, or raise `InputError`. `frame` picks a page of a TIFF."""
     if isinstance(source, Picture):
         return source
     content: bytes | Image.Image
@@ -85,17 +108,25 @@ def load_picture(source: ImageSource, name: str = "in memory", max_pixels: int =
         name, content = repr(os.fspath(source)[:300]), read_file(source)
     else:
         raise InputError(f"An image must be a path, bytes or a Pillow image, not {type(source).__name__}.")
-    pixels = _decode(content, name, max_pixels)
-    digest = hashlib.sha256(repr(pixels.size).encode())
-    digest.update(pixels.tobytes())
-    return Picture(digest.hexdigest(), pixels.size, name, content if isinstance(content, bytes) else pixels)
+    with _decoded(content, name, max_pixels, frame) as pixels:
+        digest = hashlib.sha256(repr(pixels.size).encode())
+        for top in range(0, pixels.height, _HASHED_ROWS):
+            digest.update(pixels.crop((0, top, pixels.width, min(top + _HASHED_ROWS, pixels.height))).tobytes())
+        kept = (
+            pixels
+            if not isinstance(content, bytes)
+            else content
+            if frame is None
+            else partial(_decode, content, name, frame)
+        )
+        return Picture(digest.hexdigest(), pixels.size, name, kept)
 
 
 def upload_url(content: bytes, name: str) -> str:
     """A file's pixels as we see them, for a server, which might drop its transparency or its orientation."""
     pixels, file = _decode(content, name), Image.open(io.BytesIO(content))
     # A PNG's EXIF can follow its pixels, and asking for it would decode them again.
-    may_turn = b"eXIf" in content if file.format == "PNG" else bool(file.getexif())
+    may_turn = b"eXIf" in content if file.format == "PNG" else "exif" in file.info
     if file.format in ("PNG", "JPEG") and file.mode == "RGB" and not (may_turn or file.has_transparency_data):
         return data_url(Image.MIME[file.format], content)
     if file.format not in ("JPEG", "MPO"):
@@ -131,20 +162,39 @@ def read_file(source: str | os.PathLike[str]) -> bytes:
     return content
 
 
-def _decode(content: bytes | Image.Image, name: str, max_pixels: int = MAX_PIXELS) -> Image.Image:
+def page_frames(image: Image.Image, most: int) -> list[int]:
+    """A TIFF's frames, without its thumbnails; no more than `most` + 1 of them."""
+    frames = islice(enumerate(ImageSequence.Iterator(image)), 4 * most)
+    pages = [index for index, frame in frames if not (index and frame.tag_v2.get(_SUBFILE_TYPE, 0) & 1)]  # type: ignore[attr-defined]
+    image.seek(0)
+    return pages[: most + 1]
+
+
+def _decode(content: bytes, name: str, frame: int | None = None) -> Image.Image:
+    with _decoded(content, name, MAX_PIXELS, frame) as pixels:
+        return pixels
+
+
+@contextmanager
+def _decoded(content: bytes | Image.Image, name: str, max_pixels: int, frame: int | None) -> Iterator[Image.Image]:
     """`max_pixels` is what earlier images have left of the limit, if they share it."""
     subject = f"Image {name} is" if max_pixels == MAX_PIXELS else f"With image {name}, the images are"
     too_large = InputError(f"{subject} over the limit of {MAX_PIXELS // 10**6} megapixels; scale it down.")
     try:
         with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
-            image = Image.open(io.BytesIO(content), formats=FORMATS) if isinstance(content, bytes) else content
-            if image.width * image.height > max_pixels:
-                raise Image.DecompressionBombError
-            if 0 in image.size:
-                raise ValueError("it has no pixels")
-            # In place saves a copy, but the caller's own image must be left alone.
-            image = ImageOps.exif_transpose(image, in_place=image is not content) or image
-            return _on_white(_eight_bit(image))
+            image = _opened(content, name, frame) if isinstance(content, bytes) else content
+        if image.width * image.height > max_pixels:
+            raise Image.DecompressionBombError
+        if 0 in image.size:
+            raise ValueError("it has no pixels")
+        with room_for(image.size):
+            image.load()
+            image = image.copy() if image is content else image  # the caller's own must be left alone
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):  # damaged metadata costs no picture
+                ImageOps.exif_transpose(image, in_place=True)
+            yield _on_white(_eight_bit(image))
+    except InputError:
+        raise
     except Image.DecompressionBombError:
         raise too_large from None
     except UnidentifiedImageError:
@@ -153,12 +203,29 @@ def _decode(content: bytes | Image.Image, name: str, max_pixels: int = MAX_PIXEL
         raise InputError(f"Image {name} is damaged ({first_line(error)}); replace the file.") from error
 
 
+def _opened(content: bytes, name: str, frame: int | None) -> Image.Image:
+    if is_pdf(content):
+        raise InputError(f"Image {name} is a PDF, but here it must be one picture; save its pages as images.")
+    image = Image.open(io.BytesIO(content), formats=FORMATS)
+    if frame is not None:
+        image.seek(frame)
+    elif image.format == "TIFF" and len(page_frames(image, 1)) > 1:
+        raise InputError(f"Image {name} has several pages, but here it must be one picture; save each on its own.")
+    elif image.format not in ("TIFF", "MPO") and getattr(image, "is_animated", False):  # MPO: a photo with previews
+        raise InputError(f"Image {name} is an animation; save the frames that matter as images.")
+    return image
+
+
+def is_pdf(content: bytes) -> bool:
+    return content[:1024].lstrip(b"\xef\xbb\xbf\0\t\r\n ").startswith(b"%PDF-")
+
+
 def _eight_bit(image: Image.Image) -> Image.Image:
     """Scale deep greys, which Pillow's own conversion would clip to white."""
     if not image.mode.startswith(("I", "F")):
         return image
     values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    darkest, brightest = min(values.min(), 0), values.max()
+    darkest, brightest = min(float(values.min()), 0), float(values.max())
     white = next((level for level in (1, 255, 65535) if brightest <= level), brightest)
     return Image.fromarray(np.rint((values - darkest) * (255 / (white - darkest))).astype(np.uint8))
 
@@ -166,6 +233,6 @@ def _eight_bit(image: Image.Image) -> Image.Image:
 def _on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    image.info.clear()
-    return image
+    plain = image._new((image if image.mode == "RGB" else image.convert("RGB")).im)  # no copy, and no file behind it
+    plain.info = {}
+    return plain

@@ -1,18 +1,26 @@
 """What a model reasoned: segments of its own text, and what was put between them."""
 
 import json
-from dataclasses import asdict, dataclass, replace
-from itertools import accumulate
+from dataclasses import asdict, dataclass, field, replace
+from html import escape
+from itertools import accumulate, takewhile
 from typing import Any, Literal
 
 from tvc.core.answers import extract_answer
 from tvc.core.context import LookView
+from tvc.core.images import Picture
 from tvc.core.reply import ReplyState
 from tvc.core.thinking import with_thinking
+from tvc.core.thumbnails import image_uri, with_boxes
 
-Place = Literal["move", "append", "turn"]
+Place = Literal["move", "append", "turn", "prompt"]
+NEW_REPLY = ("turn", "prompt")  # the places after which one begins
 Show = Literal["image", "nothing", "blank"]
 FinishReason = Literal["stop", "length", "loop"]
+
+
+# A token's log-probability before any penalty, temperature or constraint, and the likeliest (id, log-probability).
+Logprobs = tuple[float, tuple[tuple[int, float], ...]]
 
 
 @dataclass(frozen=True)
@@ -23,6 +31,7 @@ class Segment:
     ids: tuple[int, ...]
     counted: int = 0  # its tokens, where a server wrote it and gave no ids
     ended: FinishReason | Literal["look"] = "stop"  # `look` where one interrupted it
+    logprobs: tuple[Logprobs, ...] = ()  # if they were asked for
 
 
 @dataclass(frozen=True)
@@ -44,7 +53,7 @@ class Look:
     @property
     def text(self) -> str:
         lead_in = f"\n{self.bridge}" if self.bridge else ""
-        return lead_in + "\n" if self.place == "turn" else lead_in
+        return lead_in + "\n" if self.place == "turn" or (self.place == "prompt" and self.token_index) else lead_in
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Look":
@@ -52,6 +61,8 @@ class Look:
 
     def describe(self) -> str:
         how = f" selected by {self.select}" if self.select else f" pooled {self.pool}x{self.pool}" * (self.pool > 1)
+        if crops := [view for view in self.views if tuple(view.box) != (0, 0, 1, 1)]:
+            how = " " + "; ".join(f"{view.image} at {'/'.join(f'{edge:.2f}' for edge in view.box)}" for view in crops)
         if self.sent_sizes:
             how = " sent at " + ", ".join(f"{width}x{height}" for width, height in self.sent_sizes) + " pixels"
         tokens = f", {self.image_tokens} tokens" if self.image_tokens else ""
@@ -76,16 +87,39 @@ def follow(state: ReplyState, event: str | Part) -> tuple[str, str]:
     """Bring the state past a token's text or a whole part. Returns (more reasoning, more content)."""
     if isinstance(event, str | Segment):
         return state.write(event) if isinstance(event, str) else state.write(event.text, len(event.ids))
-    return state.insert(event.text, cues=isinstance(event, Cue), ends_turn=getattr(event, "place", "") == "turn")
+    return state.insert(event.text, cues=isinstance(event, Cue), ends_turn=getattr(event, "place", "") in NEW_REPLY)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Trace:
     parts: tuple[Part, ...] = ()
     prompt_tokens: int = 0
     finish_reason: FinishReason = "stop"
     no_look_reason: str | None = None
     opens_thinking: bool = False  # whether the prompt ends with an open think tag
+    prompt_image_tokens: int | None = None  # None where a server does not say
+    pictures: tuple[Picture, ...] = field(default=(), compare=False, repr=False)  # to show its looks; never stored
+
+    def __str__(self) -> str:
+        """The response, with a line in brackets for each look."""
+        return "".join(
+            f"{part.text.rstrip()}\n[{part.describe()}]\n" if isinstance(part, Look) else part.text
+            for part in self.parts
+        ).strip()
+
+    def __repr__(self) -> str:
+        return f"<Trace of {self.completion_tokens} tokens and {len(self.looks)} looks: {self.reply!r:.80}>"
+
+    def _repr_html_(self) -> str:
+        """For a notebook."""
+        pieces = (self._look_html(part) if isinstance(part, Look) else escape(part.text) for part in self.parts)
+        return f'<div style="white-space: pre-wrap">{"".join(pieces).strip()}</div>'
+
+    def _look_html(self, look: Look) -> str:
+        images = "".join(
+            f'<img alt="What was shown" src="{image_uri(each)}">' for each in with_boxes(self.pictures, look.views)
+        )
+        return f"<blockquote><i>{escape(look.text.strip())}</i> {escape(look.describe())}<br>{images}</blockquote>"
 
     def then(self, part: Part) -> "Trace":
         return replace(self, parts=(*self.parts, part))
@@ -104,20 +138,42 @@ class Trace:
         return sum(len(part.ids) or part.counted for part in self.parts if isinstance(part, Segment))
 
     @property
+    def chain_tokens(self) -> int:
+        """The length of the reasoning. An answer that had to be cued is not part of it."""
+        return Trace(tuple(takewhile(lambda part: not isinstance(part, Cue), self.parts))).completion_tokens
+
+    @property
+    def logprobs(self) -> list[float]:
+        """One for each of `token_ids`, if the option `logprobs` was given."""
+        return [own for part in self.parts if isinstance(part, Segment) for own, _ in part.logprobs]
+
+    @property
+    def image_tokens(self) -> int | None:
+        """In the prompt and in all looks."""
+        counts = [self.prompt_image_tokens, *(look.image_tokens for look in self.looks)]
+        return None if None in counts else sum(filter(None, counts))
+
+    @property
     def looks(self) -> list[Look]:
         return [part for part in self.parts if isinstance(part, Look)]
+
+    def is_restarted_by(self, look: Look) -> bool:
+        """Whether a new reply begins after this look, if it comes next."""
+        return look.place in NEW_REPLY or any(
+            isinstance(last, Segment) and last.ended != "look" for last in self.parts[-1:]
+        )
 
     @property
     def reply(self) -> str:
         """The last answer alone, without thinking, drafts or bridges. One that is empty leaves the one before."""
         state, standing, current = ReplyState(self.opens_thinking), "", ""
-        for before, part in zip([None, *self.parts], self.parts, strict=False):
+        for index, part in enumerate(self.parts):
             _, said = follow(state, part)
             if isinstance(part, Segment):
                 current += said
             elif isinstance(part, Cue):
                 standing = current = ""
-            elif part.place == "turn" or (isinstance(before, Segment) and before.ended != "look"):
+            elif Trace(self.parts[index - 1 : index]).is_restarted_by(part):
                 standing, current = current.strip() or standing, ""
             else:  # the image stood between: "5." and "5" are not 5.5
                 current += "\n" if current.rstrip().endswith((".", "!", "?", "。")) else " "
@@ -166,15 +222,21 @@ class Trace:
             "answer": self.answer,
             "finish_reason": self.finish_reason,
             "finished": self.finished,
+            "final_reply": self.reply,
+            **({"logprobs": self.logprobs} if self.logprobs else {}),
             "looks": json.loads(json.dumps([fields for part, fields in placed if isinstance(part, Look)])),
             "no_look_reason": self.no_look_reason,
             "cues": [fields for part, fields in placed if isinstance(part, Cue)],
-            "usage": {"prompt_tokens": self.prompt_tokens, "completion_tokens": self.completion_tokens},
+            "usage": {
+                "prompt_tokens": self.prompt_tokens,
+                "completion_tokens": self.completion_tokens,
+                "image_tokens": self.image_tokens,
+            },
         }
 
     def to_record(self) -> dict[str, Any]:
         """The stored form, which loses nothing."""
-        return vars(self) | {
+        return {name: value for name, value in vars(self).items() if name != "pictures"} | {
             "parts": [
                 {"kind": _KINDS[type(part)], **(asdict(part) if isinstance(part, Look) else vars(part))}
                 for part in self.parts

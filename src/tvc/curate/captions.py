@@ -6,12 +6,12 @@ from typing import Any
 
 from more_itertools import chunked
 
-from tvc.core.images import read_file
+from tvc.core.images import load_picture
 from tvc.core.sentences import split_sentences
 from tvc.core.storage import Journal
 from tvc.core.thinking import read_thinking
 from tvc.curate.options import CurateOptions
-from tvc.engine.remote.endpoint import Endpoint, user_message
+from tvc.engine.remote.endpoint import Endpoint, message
 from tvc.options import ModelOptions
 
 _REQUEST = "Describe the image in detail, with every label and number in it. Do not solve anything."
@@ -59,10 +59,9 @@ class Captioner:
 
     def _ask_server(self, image: tuple[str, Path | bytes]) -> None:
         assert self._endpoint
-        content = image[1] if isinstance(image[1], bytes) else read_file(image[1])
-        message = user_message(_REQUEST, [("to be captioned", content)])
+        request = message("user", _REQUEST, [load_picture(image[1])])
         if reply := self._endpoint.complete(
-            [message], stream=True, temperature=0, max_tokens=_MAX_TOKENS_WITH_THINKING
+            [request], stream=True, temperature=0, max_tokens=_MAX_TOKENS_WITH_THINKING
         ):
             self._store(image[0], reply.text, reply.finish_reason)
 

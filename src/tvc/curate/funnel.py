@@ -61,7 +61,7 @@ class Funnel:
             example = _with_pruned_text(example, *pruned)
             (tokens,) = self._count_tokens([example])
         within_cap = pruned is not None and pruned[0] == example.response
-        if reason := self._fault(example, tokens, digests, within_cap):
+        if reason := self._fault(example, tokens, pictures, within_cap):
             return Outcome(name, reason=reason, tokens=tokens)
         if example.images and not example.looks:
             offsets = look_offsets(example.response, self._plan.looks)
@@ -70,8 +70,8 @@ class Funnel:
             example = replace(example, looks=tuple(replace(look, caption="") for look in example.looks))
         return Outcome(name, example, tokens=tokens, digests=digests, pruned=bool(pruned and pruned[1]))
 
-    def _fault(self, example: Example, tokens: int, digests: tuple[str, ...], within_cap: bool) -> str | None:
-        response = example.response
+    def _fault(self, example: Example, tokens: int, pictures: tuple[Picture, ...], within_cap: bool) -> str | None:
+        response, digests = example.response, [picture.digest for picture in pictures]
         if text_loops(response):
             return "loop"
         if not example.finished or read_thinking(response).is_open:
@@ -81,10 +81,10 @@ class Funnel:
         if not within_cap:
             return "too_many_reflections"
         if example.key.golds and not example.verified and not self._plan.keep_wrong:
-            verdict = grade(response, example.key)
-            if verdict.status == "rules" and verdict.score < 1:
-                return "wrong_answer"
-        if self._overlap.includes(example.question, digests):
+            verdict = grade(response, example.key.strict())
+            if verdict.score < 1:
+                return "wrong_answer" if verdict.status == "rules" else "undecided"
+        if self._overlap.includes(example.question, pictures):
             return "overlap"
         content = repr((example.history, example.question.split(), digests)) + " ".join(response.split())
         identity = hashlib.blake2b(content.encode(), digest_size=12).digest()

@@ -13,7 +13,7 @@ class CurateOptions:
     Attributes:
         max_reflections: Most reflection markers ("Wait", "Alternatively") in a chain. The default is the paper's.
         exclude: An evaluation set whose images and questions must not be trained on. May be given several times.
-        keep_wrong: Keep a trace even if its final answer contradicts its gold answer.
+        keep_wrong: Keep a trace even if its final answer is not seen to be its gold answer.
         looks: Looks to add to each trace, evenly spaced.
         captioner: Describes the image after each look: the URL of an OpenAI-compatible server, whose key is read
             from TVC_CAPTIONER_API_KEY, or a local model. The default is the `caption` column, if there is one;

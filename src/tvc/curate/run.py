@@ -13,6 +13,7 @@ from tvc.core.errors import InputError
 from tvc.core.images import load_picture
 from tvc.core.progress import progress_bar
 from tvc.core.storage import Record, json_line, replacing
+from tvc.core.thumbnails import image_uri
 from tvc.curate.captions import Captioner
 from tvc.curate.funnel import Funnel, Outcome
 from tvc.curate.options import CurateOptions
@@ -20,12 +21,12 @@ from tvc.data.examples import Example
 from tvc.data.sharegpt import DATASET_INFO, FILE_NAME, ShareGpt
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.data.traces import read_examples
-from tvc.engine.devices import choose_device, default_model
+from tvc.engine.devices import choose_device, default_models
 from tvc.models.chat import Chat
 from tvc.models.checkpoint import find_checkpoint
 from tvc.runs.chains import Lengths
 from tvc.runs.folder import SETTINGS_FILE, RunFolder, read_settings
-from tvc.runs.report.html import cut_at_looks, image_uri, render
+from tvc.runs.report.html import cut_at_looks, render
 from tvc.runs.report.plots import bars, histogram, svg_uri
 
 _SAMPLES = 6
@@ -47,7 +48,7 @@ def curate(
     rows = read_examples(traces, data or DataOptions())
     if not (first := list(islice(rows, _ROWS_THAT_IDENTIFY))):
         raise InputError(f"{traces} has no rows; give a file of traces.")
-    checkpoint = find_checkpoint(model or default_model(choose_device("auto")))
+    checkpoint = find_checkpoint(model or default_models(choose_device("auto"))[0])
     chat = Chat(checkpoint.folder)
     funnel = Funnel(chat, lengths, plan)
 
@@ -92,12 +93,14 @@ def _mark(example: Example) -> str:
 
 
 def _refuse_to_replace_others(out: Path, name: str, marks: list[str]) -> None:
-    """The same file may have been edited, or the same rows moved. Anything else is another data set."""
+    """The same rows may have been edited or moved. If none of the first is left, it is another data set."""
     if not (out / SETTINGS_FILE).exists() or not (out / "traces.jsonl").exists():
         return
     saved = read_settings(out)
-    if saved.get("first_rows") and saved["data"] != name and set(marks).isdisjoint(saved["first_rows"]):
-        raise InputError(f"{out} holds traces curated from {saved['data']}, not from {name}; name a new folder.")
+    if saved.get("first_rows") and set(marks).isdisjoint(saved["first_rows"]):
+        raise InputError(
+            f"{out} holds traces curated from {saved['data']}, not from the rows of {name}; name a new folder."
+        )
 
 
 def _captioned(window: list[Outcome], captioner: Captioner | None) -> Iterator[Outcome]:

@@ -83,6 +83,7 @@ BENCHMARKS = {
             hub=Hub("DynaMath/DynaMath_Sample", None, tuple(f"sample_variant{number}" for number in range(1, 11))),
             signs=(
                 _has("variant", "answer_type", "subject"),
+                _has("qid", "varid"),
                 _has("ground_truth", "answer_type", "subject", "decoded_image"),
             ),
             instruction=f"Give a number to three decimal places, or an option by its letter. {_BOXED}",

@@ -21,7 +21,7 @@ from tvc.core.storage import Record, replacing
 from tvc.data.rows import Row
 from tvc.grading.key import AnswerKey
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # adds turns that are not learnt; an example without one is still written as version 1
 _WINDOW = 256
 
 
@@ -52,17 +52,32 @@ class Example:
         optional = {
             "answer": self.key.golds[0] if len(self.key.golds) == 1 else list(self.key.golds),
             "caption": self.caption,
-            "history": [{"role": turn.role, "text": turn.text, "images": turn.images} for turn in self.history],
+            "history": [
+                {"role": turn.role, "text": turn.text, "images": turn.images}
+                | ({} if turn.learnt else {"learnt": False})
+                for turn in self.history
+            ],
             "verified": self.verified,
         }
-        return {
-            "format_version": FORMAT_VERSION,
-            "id": self.id,
-            "question": self.question,
-            "images": [store_image(image, folder) for image in self.images],
-            "response": self.response,
-            "looks": [{name: value for name, value in vars(look).items() if value is not None} for look in self.looks],
-        } | {name: value for name, value in optional.items() if value}
+        matching = {
+            "metric": self.key.strict().metric,
+            "precision": self.key.precision,
+            "tolerance": self.key.tolerance,
+        }
+        return (
+            {
+                "format_version": 1 if all(turn.learnt for turn in self.history) else FORMAT_VERSION,
+                "id": self.id,
+                "question": self.question,
+                "images": [store_image(image, folder) for image in self.images],
+                "response": self.response,
+                "looks": [
+                    {name: value for name, value in vars(look).items() if value is not None} for look in self.looks
+                ],
+            }
+            | {name: value for name, value in optional.items() if value}
+            | {name: value for name, value in matching.items() if value not in (None, "math")}
+        )
 
 
 class BadExample(InputError):

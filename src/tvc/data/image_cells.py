@@ -2,18 +2,22 @@
 
 import base64
 import binascii
+import io
 import os
 import re
 from pathlib import Path
 from typing import Any
 
+from PIL import Image
+
+from tvc.core.checks import IMAGE_SUFFIXES
+from tvc.core.documents import files_of
 from tvc.core.errors import InputError
-from tvc.core.images import read_file
+from tvc.core.images import load_picture, read_file
 from tvc.data.rows import Row
-from tvc.options import IMAGE_SUFFIXES
 
 IMAGE_COLUMNS = ("decoded_image", "image_path", "image_paths", "images", "image", "imgname")
-NUMBERED_IMAGE_COLUMNS = tuple(f"image_{number}" for number in range(1, 10))
+NUMBERED_IMAGE_COLUMNS = tuple(f"image_{number}" for number in range(100))
 IMAGE_HEADERS = (*IMAGE_COLUMNS, *NUMBERED_IMAGE_COLUMNS)
 _BASE64 = re.compile(r"(?:data:image/[\w.+-]+;base64,)?([A-Za-z0-9+/\s]{60,}={0,2})")
 _AFTER_SUFFIX = "|".join(f"(?<={re.escape(suffix)})" for suffix in IMAGE_SUFFIXES)
@@ -25,9 +29,12 @@ def image_cells(row: Row) -> list[Any]:
     """Images held in the row come before those that it names, since a benchmark's paths often lead nowhere."""
     columns = [row.items(column) for column in IMAGE_COLUMNS]
     cells = next((each for each in columns if each and _is_embedded(each[0])), None) or next(filter(None, columns), [])
-    numbered = [cell for column in NUMBERED_IMAGE_COLUMNS for cell in row.items(column)]
-    # `image, image_2` are two images. `image` beside `image_1` is a copy of it, or its name.
-    cells = numbered if row.first("image_1") is not None else cells + numbered
+    numbered = [cell for column in NUMBERED_IMAGE_COLUMNS if column in row.cells for cell in row.items(column)]
+    # `image` beside numbered ones is one more, unless it is a copy of the first, or the name of one that the row holds.
+    is_first = row.first("image_1", "image_0") and (cells == numbered[: len(cells)] or _is_embedded(numbered[0]))
+    cells = numbered if is_first else cells + numbered
+    if row.beside_pictures and not any(str(cell).strip() not in ("", "#VALUE!") for cell in cells):
+        raise row.error("no image is named, and pictures pasted into a workbook are not read; save and name each.")
     if row.cells.keys().isdisjoint(IMAGE_HEADERS):
         for column, cell in row.cells.items():
             if column not in ("question", "answer", "id") and _is_an_image(cell):
@@ -52,10 +59,14 @@ def find_image(cell: Any, table: Path) -> Path | bytes:
     return _locate(content, table)
 
 
-def read_image(cell: Any, table: Path) -> tuple[str, bytes]:
-    """(a name for messages, the image file's bytes)."""
+def read_images(cell: Any, table: Path) -> list[tuple[str, bytes]]:
+    """(a name for messages, the file's bytes), for each file of a folder too."""
     image = find_image(cell, table)
-    return ("in the table", image) if isinstance(image, bytes) else (repr(cell), read_file(image))
+    if isinstance(image, bytes):
+        return [("in the table", image)]
+    if os.path.isdir(image):  # noqa: PTH112
+        return [(repr(f"{cell}/{file.name}"), read_file(file)) for file in files_of(image)]
+    return [(repr(cell), read_file(image))]
 
 
 def _is_an_image(cell: Any) -> bool:
@@ -87,3 +98,12 @@ def _locate(name: str, table: Path) -> Path:
     above = [parent.parent for parent in (folder, *folder.parents) if (parent.name,) == relative.parts[:1]]
     candidates = (root / relative for root in (folder / "png", folder / "images", *above))
     return next(filter(os.path.isfile, candidates), beside)
+
+
+def as_cell(value: Any) -> Any:
+    """A value from Python, as a file would hold it."""
+    if isinstance(value, Image.Image):
+        load_picture(value).pixels().save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        return buffer.getvalue()
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return list(map(as_cell, value)) if isinstance(value, list | tuple) else value

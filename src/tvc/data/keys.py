@@ -6,6 +6,7 @@ from string import ascii_uppercase
 from tvc.data.benchmarks import CUSTOM, Benchmark
 from tvc.data.image_cells import IMAGE_HEADERS
 from tvc.data.rows import Row
+from tvc.grading.choices import right_letters
 from tvc.grading.key import AnswerKey, Metric
 
 ID_COLUMNS = ("id", "pid", "sample_index", "question_id", "questionid", "index")
@@ -21,6 +22,8 @@ ROLES = {
     "image": IMAGE_HEADERS,
     "images": IMAGE_HEADERS,
 }
+# Read for the answer key or the id, where a row has them.
+KEY_COLUMNS = ("precision", "tolerance", "error", "variant", "qid", "varid", *ascii_uppercase.lower())
 _MAX_DECIMALS = 100
 
 
@@ -51,20 +54,30 @@ def read_choices(row: Row) -> tuple[str, ...]:
     return tuple(choices)
 
 
-def read_golds(row: Row) -> tuple[str, ...]:
+def read_golds(row: Row, is_custom: bool = True) -> tuple[str, ...]:
     # In any other column "[0, 1]" is an interval, not two answers.
     column = next((column for column in GOLD_COLUMNS if column in row.cells), "answer")
     held = row.cells.get(column)
     listed = column in ("answers", "final_answer") or isinstance(held, list) or str(held).startswith(('["', "['"))
     cells = row.items(column) if listed else [row.first(column)]
     golds = tuple(filter(None, (row.as_text(cell, column) for cell in cells)))
-    if row.semicolons and (unclear := next((gold for gold in golds if re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", gold)), "")):
+    if (
+        is_custom
+        and row.decimal_commas
+        and (unclear := next((gold for gold in golds if re.fullmatch(r"-?[1-9]\d?\d?,\d{3}", gold)), ""))
+    ):
         raise row.error(f"the answer {unclear} may have a decimal or a thousands comma; write it without a comma.")
     return golds
 
 
 def read_key(row: Row, benchmark: Benchmark, metric: Metric | None) -> AnswerKey:
-    golds, choices = read_golds(row), read_choices(row)
+    golds, choices = read_golds(row, benchmark is CUSTOM), read_choices(row)
+    if (
+        choices
+        and any(gold.isdecimal() and int(gold[:9]) <= len(choices) for gold in golds)
+        and not right_letters(AnswerKey(golds, choices=choices))
+    ):
+        raise row.error(f"the answer {golds[0]!r} is none of the choices; if it is an index, give the option's letter.")
     if benchmark.gold_is_option_text and "graded_by" not in row.cells and set(golds) & set(choices):
         golds = tuple(letter for letter, choice in zip(ascii_uppercase, choices, strict=False) if choice in golds)
     precision = row.number("precision")
@@ -78,12 +91,23 @@ def read_key(row: Row, benchmark: Benchmark, metric: Metric | None) -> AnswerKey
         metric=metric or benchmark.metric,
         precision=benchmark.precision if precision is None else int(precision),
         tolerance=benchmark.tolerance if tolerance is None else tolerance,
+        objects=_names(row, "objects") if metric == "objects" else (),
+        other_objects=_names(row, "other_objects") if metric == "objects" else (),
     )
+
+
+def _names(row: Row, column: str) -> tuple[str, ...]:
+    names = (
+        name.strip().lower() for cell in row.items(column) for name in re.split("[|;,\n]", row.as_text(cell, column))
+    )
+    return tuple(dict.fromkeys(filter(None, names)))
 
 
 def read_identity(row: Row, benchmark: Benchmark, number: int) -> tuple[str, str]:
     """(id, cluster). A row without an id is known by its number."""
     identifier = re.sub(r"^(\d+)\.0$", r"\1", row.text(*ID_COLUMNS)) or str(number)
+    if benchmark.worst_case and row.text("varid") and (seed := row.text("qid")):  # VLMEvalKit's columns
+        return f"{seed}-{row.text('varid')}", seed
     if benchmark.worst_case and (variant := benchmark.variant(row)):
         return f"{identifier}-{variant}", identifier
     seed = identifier.rpartition("-")[0] if benchmark.worst_case else ""

@@ -6,7 +6,7 @@ from typing import Any
 
 from tvc.core.errors import InputError
 from tvc.data.benchmarks import BENCHMARKS, Benchmark, infer_benchmark
-from tvc.data.keys import GOLD_COLUMNS, ROLES, read_identity, read_key
+from tvc.data.keys import GOLD_COLUMNS, KEY_COLUMNS, ROLES, read_identity, read_key
 from tvc.data.rows import Row
 from tvc.data.source import DataOptions, DataPath, Source
 from tvc.grading.key import AnswerKey, Verdict
@@ -29,9 +29,17 @@ class Response:
     facts: dict[str, Any] | None = None  # of a run's own response: the fields of `Trace.to_dict`
 
 
-def read_responses(data: DataPath, options: DataOptions, keep_verdicts: bool = False) -> Iterator[Response]:
-    """A `correct` column counts only if `--columns` maps it, or with `keep_verdicts` in a file that tvc wrote."""
+def read_responses(
+    data: DataPath, options: DataOptions, keep_verdicts: bool = False, unused: list[str] | None = None
+) -> Iterator[Response]:
+    """A `correct` column counts only if `--columns` maps it, or with `keep_verdicts` in a file that tvc wrote.
+
+    The columns that are not read are added to `unused`.
+    """
     source = Source(data, options, _ROLES, usual_file="results")
+    source.survey("response", "gold")
+    if unused is not None and "graded_by" not in source.headers:
+        unused += source.unused(*KEY_COLUMNS, "benchmark", "policy", "finish_reason")
     taken: set[str] = set()
     clusters: set[str] = set()
     number = 0
@@ -45,26 +53,26 @@ def read_responses(data: DataPath, options: DataOptions, keep_verdicts: bool = F
                 continue
             taken.add(identifier)
             clusters.add(cluster)
-        yield _response(row, identifier, cluster, benchmark, options, "correct" in source.columns, keep_verdicts)
+        yield _response(row, identifier, cluster, benchmark, options, source, keep_verdicts)
     if not number:
         raise InputError(f"{data} has no rows; give a file of responses.")
 
 
 def _response(
-    row: Row, identifier: str, cluster: str, benchmark: Benchmark, options: DataOptions, mapped: bool, keep: bool
+    row: Row, identifier: str, cluster: str, benchmark: Benchmark, options: DataOptions, source: Source, keep: bool
 ) -> Response:
     is_ours = {"graded_by", "extracted", "score", "cluster"} <= row.cells.keys()
     key = read_key(row, benchmark, options.metric or (row.cells.get("metric") if is_ours else None))
     given = None
     if keep and is_ours and options.metric in (None, row.cells.get("metric")):
         given = Verdict(row.cells["extracted"], float(row.cells["score"]), row.cells["graded_by"])
-    elif mapped:
+    elif "correct" in source.columns:
         if (score := _TRUTH.get(row.text("correct").lower())) is None:
             raise row.error(f"the verdict is {row.text('correct')[:40]!r}; give true or false.")
         given = Verdict(None, score, "given")
-    elif not key.golds:
+    elif not key.golds and key.metric != "objects":
         raise row.error("no gold answer; fill it in, or map a header with --columns gold=HEADER.")
-    elif row.cells.keys().isdisjoint(RESPONSE_COLUMNS):
+    elif source.headers.keys().isdisjoint(RESPONSE_COLUMNS):
         raise row.error(
             f"no response (its columns are {', '.join(row.cells)}); map one with --columns response=HEADER."
         )

@@ -35,12 +35,17 @@ def parse_columns(columns: str | Mapping[str, str] | None, roles: Collection[str
     return mapping
 
 
+class DateWithoutYear(str):
+    """What a spreadsheet makes of 1/2, 3-4 or 2 Jan. Which of them was typed is lost."""
+
+
 @dataclass(frozen=True)
 class Row:
     cells: dict[str, Any]
     source: Path
     place: str  # "line 7"
-    semicolons: bool = False  # from a file whose numbers may have decimal commas
+    decimal_commas: bool = False  # whether its file's numbers may have them
+    beside_pictures: bool = False  # from a workbook into which some were pasted
 
     def error(self, cause: str) -> InputError:
         return InputError(f"{self.source}, {self.place}: {cause}")
@@ -59,6 +64,8 @@ class Row:
     def as_text(self, value: Any, column: str) -> str:
         if isinstance(value, dict | list | bytes):
             raise self.error(f"{column} holds a {type(value).__name__}; it must be text or a number.")
+        if isinstance(value, DateWithoutYear):
+            raise self.error(f"{column} was turned into the date {value}; format the cell as text, and type it again.")
         if isinstance(value, float):
             return format(Decimal(f"{value:.15g}"), "f")
         return "" if value is None else str(value).replace("\r\n", "\n").strip()

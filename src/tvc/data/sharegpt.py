@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,8 @@ DATASET_INFO = {
 }
 _SPEAKERS = {"user": "human", "assistant": "gpt", "system": "system"}
 _ROLES = {name: role for role, speaker in _SPEAKERS.items() for name in (role, speaker)}
+_REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_LOSS_FIELDS = ("loss", "weight", "train")  # ms-swift's, OpenAI's and Axolotl's
 _BRIDGE = f"\n{Policy().bridge_text}"
 
 
@@ -47,7 +50,9 @@ class ShareGpt:
         ]
         turns.append(("human", IMAGE_MARKER * with_question + self._as_text(example.question)))
         turns.append(("gpt", reply + self._as_text(example.response[start:])))
-        conversation = [{"from": speaker, "value": text} for speaker, text in turns]
+        conversation: list[Record] = [{"from": speaker, "value": text} for speaker, text in turns]
+        for message, turn in zip(conversation, example.history, strict=False):
+            message |= {} if turn.learnt else {"loss": False}
         images, caption = image_paths * (1 + len(example.looks)), example.looks[0].caption if example.looks else ""
         return {"id": example.id, "conversations": conversation, "images": images, "caption": self._as_text(caption)}
 
@@ -66,13 +71,17 @@ def _without_markers(text: str) -> str:
 
 def from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path | bytes, ...]) -> Example:
     spoken = [_spoken(row, message) for message in row.items(*CONVERSATION_COLUMNS)]
-    markers = sum(text.count(IMAGE_MARKER) for _, text in spoken)
+    markers = sum(turn.images for turn in spoken)
     if markers != len(images):
         raise BadExample("image_markers", row, f"{markers} <image> markers but {len(images)} images; make them agree.")
-    if [role for role, _ in spoken[-2:]] != ["user", "assistant"]:
-        raise BadExample("malformed", row, "it does not end with a user's turn and an assistant's; complete it.")
-    *earlier, (_, reply) = spoken
-    turns = [Turn(role, _without_markers(text), text.count(IMAGE_MARKER)) for role, text in earlier]
+    if [turn.role for turn in spoken[-2:]] != ["user", "assistant"] or not spoken[-1].learnt:
+        raise BadExample(
+            "malformed", row, "it does not end with a user's turn and an assistant's to learn; complete it."
+        )
+    turns, reply = [replace(turn, text=_without_markers(turn.text)) for turn in spoken[:-1]], spoken[-1].text
+    # Chat templates leave out the reasoning of earlier replies.
+    if reasoning := next(filter(None, map(row.items(*CONVERSATION_COLUMNS)[-1].get, _REASONING_FIELDS)), None):
+        reply = with_thinking(row.as_text(reasoning, "the reasoning"), reply)
     shown = images[: sum(turn.images for turn in turns)]
     again = images[len(shown) :]
     segments = reply.split(IMAGE_MARKER * len(shown)) if again and shown else [reply]
@@ -93,7 +102,7 @@ def from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
     return Example(identifier, turns[-1].text, shown, response, key, tuple(looks), history, caption)
 
 
-def _spoken(row: Row, message: Any) -> tuple[str, str]:
+def _spoken(row: Row, message: Any) -> Turn:
     fields = message if isinstance(message, dict) else {}
     speaker, text = (
         str(fields.get("from", fields.get("role"))).strip().lower(),
@@ -105,4 +114,7 @@ def _spoken(row: Row, message: Any) -> tuple[str, str]:
         text = "".join(IMAGE_MARKER if part["type"] == "image" else str(part.get("text") or "") for part in text)
     if speaker not in _ROLES or not isinstance(text, str):
         raise BadExample("unsupported", row, f"the turn {str(message)[:60]!r} is not a user's or an assistant's text.")
-    return _ROLES[speaker], text
+    if fields.get("tool_calls") or fields.get("function_call"):
+        raise BadExample("unsupported", row, "a turn calls a tool; remove it.")
+    learnt = all(fields.get(name) not in (False, "false", "False") for name in _LOSS_FIELDS)
+    return Turn(_ROLES[speaker], text, text.count(IMAGE_MARKER), learnt=learnt)

@@ -2,22 +2,31 @@
 
 import codecs
 import os
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, get_args
+
+from more_itertools import collapse
 
 from tvc.core.checks import check_count
 from tvc.core.errors import InputError, first_line, unknown
 from tvc.data.benchmarks import BENCHMARKS, Hub, benchmark_named
 from tvc.data.formats.lines import table_suffix
 from tvc.data.formats.tables import SUFFIXES, arrow_rows, read_rows
+from tvc.data.image_cells import as_cell
+from tvc.data.keys import GOLD_COLUMNS
 from tvc.data.rows import Row, column_name, parse_columns
 from tvc.grading.key import Metric
 
 DataPath = str | os.PathLike[str]
-Data = DataPath | Sequence[Mapping[str, Any]]
+Data = DataPath | Iterable[Mapping[str, Any]]
+
+_DECIMAL_COMMA = re.compile(r"-?(?:\d+,(?:\d\d?|\d{4,})|(?:0|\d{4,}),\d+)")
+_NUMBERED_IMAGE = re.compile(r"^(?:image|img)(?:_path)?_?0?(\d\d?)(?:_path)?$")
+_OPTION = re.compile(r"^(?:option|choice)_?\(?([a-rt-z])\)?$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,10 +76,17 @@ class Source:
         self.columns = parse_columns(options.columns, roles)
         self.benchmark = benchmark_named(options.benchmark) if options.benchmark else None
         self.files: list[Path] = []
-        self._given: Sequence[Mapping[str, Any]] = ()
+        self._given: Sequence[Row] = ()
         self._hub: Hub | None = None
+        self.headers: dict[str, None] = {}  # of all rows, after `survey`
+        self._passed_over: set[str] = set()
+        self._decimal_commas = False
         if not isinstance(data, str | os.PathLike):
-            self.name, self._given = "the given rows", data
+            frame: Any = data
+            rows = (
+                frame.astype(object).where(frame.notna(), None).to_dict("records") if hasattr(frame, "notna") else data
+            )
+            self.name, self._given = "the given rows", [_given_row(cells, index) for index, cells in enumerate(rows)]
             return
         self.name = os.fspath(data)
         path, name = Path(data).expanduser(), os.fspath(data).lower()
@@ -89,7 +105,28 @@ class Source:
     def __iter__(self) -> Iterator[Row]:
         for row in self._rows():
             image = (index := _lender(row)) and self._lent_images.get(index)
-            yield replace(row, cells=row.cells | {"image": image}) if image else row
+            if image or self._passed_over or self._decimal_commas:
+                cells = {name: cell for name, cell in row.cells.items() if name not in self._passed_over}
+                row = replace(
+                    row,
+                    cells=cells | ({"image": image} if image else {}),
+                    decimal_commas=row.decimal_commas or self._decimal_commas,
+                )
+            yield row
+
+    def survey(self, *roles: str) -> None:
+        """Read the whole table once, to choose one column for each of `roles`: an empty cell has no stand-in."""
+        for row in self._rows():
+            self.headers |= dict.fromkeys(row.cells)
+            is_sheet = "json" not in table_suffix(row.source) and not self._hub
+            self._decimal_commas |= is_sheet and bool(_DECIMAL_COMMA.fullmatch(str(row.first(*GOLD_COLUMNS)).strip()))
+        for role in roles:
+            self._passed_over.update([header for header in self._roles[role] if header in self.headers][1:])
+
+    def unused(self, *further: str) -> list[str]:
+        """The columns that nothing reads, if `further` ones and those of the roles are."""
+        known = {*further, *(header for headers in self._roles.values() for header in headers)} - self._passed_over
+        return [header for header in self.headers if header and header not in known]
 
     @cached_property
     def _lent_images(self) -> dict[str, Any]:
@@ -100,11 +137,11 @@ class Source:
     def _rows(self) -> Iterator[Row]:
         headers = {*self.columns.values(), *(header for aliases in self._roles.values() for header in aliases)}
         rows = (row for file in self.files for row in read_rows(file, headers, self._encoding))
-        rows = rows if self.files else (_given_row(cells, index) for index, cells in enumerate(self._given))
+        rows = rows if self.files else (row for row in self._given)
         unseen = set(self.columns.values()) - {""}
         for row in self._hub_rows(self._hub) if self._hub else rows:
             unseen -= row.cells.keys()
-            yield self._renamed(row) if self.columns else row
+            yield _in_usual_spelling(self._renamed(row) if self.columns else _from_lmms_eval(row))
         if unseen:
             raise InputError(f"No row has the column {min(unseen)!r} that --columns names; check its spelling.")
 
@@ -128,6 +165,27 @@ class Source:
             yield from arrow_rows(Path(hub.repository, split), table.with_format("arrow").iter(batch_size=32))
 
 
+def _from_lmms_eval(row: Row) -> Row:
+    """Its samples hold the problem in `doc`, and the reply in a list."""
+    if not isinstance(problem := row.cells.get("doc"), dict) or "filtered_resps" not in row.cells:
+        return row
+    own = {"id": row.cells.get("doc_id"), "response": next(collapse(row.items("filtered_resps")), "")}
+    cells = {column_name(name): cell for name, cell in problem.items()} | own
+    return replace(row, cells=cells | ({} if row.first("target") is None else {"gold": row.cells["target"]}))
+
+
+def _in_usual_spelling(row: Row) -> Row:
+    spellings = _spellings(tuple(row.cells))
+    return replace(row, cells=dict(zip(spellings, row.cells.values(), strict=True))) if spellings else row
+
+
+@lru_cache(maxsize=64)
+def _spellings(headers: tuple[str, ...]) -> tuple[str, ...] | None:
+    """`img2` is `image_2`, and `Option A` is `A`. None if no header changes, or if two would become one."""
+    spelt = tuple(_OPTION.sub(r"\1", _NUMBERED_IMAGE.sub(r"image_\1", header)) for header in headers)
+    return spelt if spelt != headers and len(set(spelt)) == len(headers) else None
+
+
 def _lender(row: Row) -> str | None:
     """VLMEvalKit stores an image once. Another row that shows it holds the `index` of the first in its place."""
     cell = row.cells.get("image")
@@ -142,7 +200,9 @@ def _given_row(cells: Mapping[str, Any], index: int) -> Row:
     """Its paths are relative to the working directory."""
     if not isinstance(cells, Mapping):
         raise InputError(f"Row {index} is a {type(cells).__name__}; give a dict with question, image and answer.")
-    return Row({column_name(name): value for name, value in cells.items()}, Path("rows"), f"index {index}")
+    return Row(
+        {column_name(str(name)): as_cell(value) for name, value in cells.items()}, Path("rows"), f"index {index}"
+    )
 
 
 def _is_called(benchmark: str, hub: Hub, name: str) -> bool:

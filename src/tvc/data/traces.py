@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from tvc.core.errors import InputError
-from tvc.core.problem import ROLES, Turn
+from tvc.core.problem import Turn
 from tvc.core.thinking import with_thinking
 from tvc.data import keys
 from tvc.data.benchmarks import BENCHMARKS, CUSTOM
 from tvc.data.examples import FORMAT_VERSION, BadExample, Example, Revisit
 from tvc.data.image_cells import find_image, image_cells
 from tvc.data.keys import ID_COLUMNS, read_key
-from tvc.data.problems import with_choices, with_preamble
+from tvc.data.problems import read_history, with_choices, with_preamble
 from tvc.data.responses import RESPONSE_COLUMNS
 from tvc.data.rows import Row
 from tvc.data.sharegpt import CONVERSATION_COLUMNS, from_sharegpt
@@ -38,7 +38,7 @@ def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Examp
         identifier = str(row.first(*ID_COLUMNS) if row.first(*ID_COLUMNS) is not None else number)
         try:
             benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower(), CUSTOM)
-            key = read_key(row, benchmark, options.metric)
+            key = read_key(row, benchmark, options.metric or ("exact" if row.cells.get("metric") == "exact" else None))
             images = tuple(find_image(cell, row.source) for cell in image_cells(row))
             if row.text(*benchmark.preamble) not in key.question:
                 key = replace(key, question=with_preamble(row, benchmark, key.question))
@@ -53,7 +53,7 @@ def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Examp
 
 def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path | bytes, ...]) -> Example:
     ours = "format_version" in row.cells
-    text = row.text(*RESPONSE_COLUMNS)
+    text = row.text(next((column for column in RESPONSE_COLUMNS if column in row.cells), "response"))
     response = (
         str(row.cells.get("response") or "")
         if ours
@@ -63,12 +63,11 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
         raise BadExample("malformed", row, "no question column; map one with --columns question=HEADER.")
     if not text or not (key.question or images):
         raise BadExample("malformed", row, "no response, or neither a question nor an image; fill it in.")
-    stored_looks, stored_turns = (row.items("looks"), row.items("history")) if ours else ([], [])
+    stored_looks, history = row.items("looks") if ours else [], read_history(row)
     try:
         looks = tuple(Revisit(**_with_count(look, "text_offset")) for look in stored_looks)
-        history = tuple(Turn(**_with_count(turn, "images"), image_offsets=()) for turn in stored_turns)
     except TypeError as error:
-        raise BadExample("malformed", row, f"its looks or history cannot be read ({error}); correct them.") from None
+        raise BadExample("malformed", row, f"its looks cannot be read ({error}); correct them.") from None
     if not _is_well_formed(looks, history, len(response), len(images)):
         raise BadExample("malformed", row, "its looks or history do not fit its text and images; correct them.")
     system = (Turn("system", row.text("system")),) if row.text("system") else ()
@@ -100,5 +99,4 @@ def _is_well_formed(looks: tuple[Revisit, ...], history: tuple[Turn, ...], chara
         and all(isinstance(number, int) and number >= 0 for number in offsets + shown)
         and sorted([*offsets, characters]) == [*offsets, characters]
         and sum(shown) <= images
-        and all(turn.role in ROLES for turn in history)
     )

@@ -29,6 +29,7 @@ def summarise(records: Iterable[tuple[Item, Record]]) -> Record:
     too_short, looked, lengths, pictures, scores, clusters = [], 0, [], [], [], []
     tenths: dict[str, list[np.ndarray]] = {"attention": [], "dependence": [], "image_share": []}
     changes: dict[str, list[tuple[str, float, float]]] = {"attention": [], "dependence": []}
+    in_answers: dict[str, list[float]] = {"attention": [], "dependence": []}
     layers: Any = 0
     without_image = 0
     for item, record in records:
@@ -45,7 +46,9 @@ def summarise(records: Iterable[tuple[Item, Record]]) -> Record:
         if "attention" in record:  # not from a server
             layers = layers + np.array(record["attention_by_layer"])
             for name, rows in tenths.items():
-                rows.append(by_tenth(np.array(record[name])))
+                rows.append(by_tenth(np.array(record[name][: trace.chain_tokens])))
+            for name, values in in_answers.items():
+                values += record[name][trace.chain_tokens :]
             for name, pairs in changes.items():
                 pairs += [(record["pictures"], *pair) for pair in _around_looks(record[name], trace)]
         if item.key.golds and "cuts" in record:
@@ -67,6 +70,7 @@ def summarise(records: Iterable[tuple[Item, Record]]) -> Record:
         # Questions about one picture get much the same chain, so they count as one cluster.
         fall = estimate_mean([row[-1] - row[0] for row in tenths[name]], pictures)
         summary[f"{name}_change_ci"] = _shares(fall)
+        summary[f"{name}_in_answer"] = float(np.mean(in_answers[name])) if in_answers[name] else None
         summary[f"{name}_at_looks"] = _at_looks(pairs) if pairs else None
     return summary
 

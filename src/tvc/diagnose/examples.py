@@ -8,12 +8,12 @@ import numpy as np
 
 from tvc.core.errors import InputError
 from tvc.core.storage import Record
+from tvc.core.thumbnails import image_uri
 from tvc.core.trace import Look, Segment, Trace
 from tvc.data.problems import Item
 from tvc.diagnose.heat import HEAT_SIDE, overlay
 from tvc.diagnose.reliance import windows_at
 from tvc.models.chat import Chat
-from tvc.runs.report.html import image_uri
 
 
 def pack_heat(heat: np.ndarray) -> str:

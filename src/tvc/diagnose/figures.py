@@ -10,7 +10,7 @@ from tvc.runs.report.plots import INK, new_plot
 
 _COLOURS = [INK, "#d9730d", "#1d7a46", "#8a4fa3", "#b3392f"]
 _MIDDLES = np.arange(5, 100, 10)
-_POSITION = "Position in the response (%)"
+_POSITION = "Position in the chain (%)"
 
 
 def draw(summaries: list[Record]) -> dict[str, Figure]:

@@ -14,7 +14,7 @@ _VERDICTS = (
 
 def findings(summaries: list[Record], cuts: int) -> list[str]:
     """The model on its own first, then what each policy's looks changed."""
-    plain = next(summary for summary in summaries if not summary["can_look"])
+    plain = next(summary for summary in summaries if summary["plain"])
     sentences = [_forgetting(plain), _removal(plain, cuts)] if plain["n"] else []
     sentences += [_looks(summary) for summary in summaries if summary["can_look"] and summary["attention"]]
     if plain["too_short"]:
@@ -44,7 +44,7 @@ def _forgetting(summary: Record) -> str:
         lead = "One picture is too few to tell whether the model forgets."
     else:
         lead = _VERDICTS[sum(high < 0 for _, high in intervals)]
-    return f"{lead} From the first tenth of the response to the last, {' and '.join(changes)}."
+    return f"{lead} From the first tenth of the chain to the last, {' and '.join(changes)}."
 
 
 def _removal(summary: Record, cuts: int) -> str:

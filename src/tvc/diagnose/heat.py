@@ -7,8 +7,7 @@ from PIL import Image
 
 from tvc.core.images import Box
 from tvc.models.family import Grid
-
-HEAT_SIDE = 32
+from tvc.policy.selection import HEAT_SIDE
 
 
 def spread(cells: torch.Tensor, grid: Grid, box: Box = (0, 0, 1, 1)) -> np.ndarray:

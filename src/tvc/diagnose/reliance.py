@@ -13,7 +13,8 @@ from tvc.core.context import Context, View
 from tvc.core.trace import Segment, Trace
 from tvc.diagnose.heat import HEAT_SIDE, spread
 from tvc.engine.coroutines import Coroutine, gather
-from tvc.engine.protocol import Engine, Probe, observe
+from tvc.engine.protocol import Engine, Observation, Probe, observe
+from tvc.inference.reading import by_reading_heads
 from tvc.models.renderer import Renderer
 
 _LOGITS_AT_ONCE = 2 * 2**20
@@ -47,16 +48,29 @@ def measure(engine: Engine, renderer: Renderer, trace: Trace, moments: Sequence[
         context, bare = renderer.context(written), renderer.without_images.context(written)
         own_windows = tuple(range(window.start - first, window.stop - first) for window in windows)
         seeing, blind = yield from gather(
-            [observe(engine, context, Probe(count, own_windows)), observe(engine, bare, Probe(count))]
+            [
+                observe(engine, context, Probe(count, (*own_windows, range(count)), by_head=True)),
+                observe(engine, bare, Probe(count)),
+            ]
         )
         attention.append(seeing.image_shares.cpu().numpy())
         lengths = renderer.family.count_tokens(context) + np.arange(1 - count, 1)
         image_share.append(seeing.cell_attention.shape[1] / lengths)
         dependence.append(_hellinger(engine, seeing.states, blind.states, renderer.family.text_config.vocab_size))
-        _add_heat(heat, seeing.cell_attention.cpu(), context, renderer)
+        _add_heat(heat, _where_read(seeing, own_windows, count), context, renderer)
         first += count
     heat /= np.array([len(window) for window in windows]).reshape(-1, 1, 1, 1)
     return Reliance(np.concatenate(attention), np.concatenate(image_share), np.concatenate(dependence), heat)
+
+
+def _where_read(seeing: Observation, windows: Sequence[range], tokens: int) -> torch.Tensor:
+    """[windows, cells]: each window's attention on the image, placed by what its reading heads add to the segment's."""
+    maps = seeing.cell_attention[:-1].clone()
+    for own, by_head, window in zip(maps, seeing.by_head, windows, strict=False):
+        if len(own) and 0 < (inside := len(range(max(0, window.start), min(tokens, window.stop)))) < tokens:
+            cells = by_reading_heads(by_head / inside, seeing.by_head[-1] / tokens)
+            own.copy_(cells * own.sum() / cells.sum().clamp(min=1e-30))
+    return maps.cpu()
 
 
 def _hellinger(engine: Engine, first: torch.Tensor, second: torch.Tensor, vocabulary: int) -> np.ndarray:

@@ -1,18 +1,11 @@
 """The paper's progressive image removal: cut the chain at k/K, take the image away, and let the model finish."""
 
-from itertools import takewhile
-
-from tvc.core.trace import Cue, Part, Segment, Trace
+from tvc.core.trace import Part, Segment, Trace
 from tvc.engine.coroutines import Coroutine, gather
 from tvc.engine.protocol import Engine
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
 from tvc.policy import Policy
-
-
-def chain_tokens(trace: Trace) -> int:
-    """The length of the reasoning. An answer that had to be cued is not part of it."""
-    return Trace(tuple(takewhile(lambda part: not isinstance(part, Cue), trace.parts))).completion_tokens
 
 
 def cut(trace: Trace, tokens: int) -> tuple[tuple[Part, ...], tuple[int, ...]]:
@@ -27,6 +20,6 @@ def cut(trace: Trace, tokens: int) -> tuple[tuple[Part, ...], tuple[int, ...]]:
 
 def finish_without_images(engine: Engine, renderer: Renderer, trace: Trace, cuts: int) -> Coroutine[list[Trace]]:
     """Masking would not do, since later keys and values have read the image: each context is laid out afresh."""
-    length = chain_tokens(trace)
+    length = trace.chain_tokens
     starts = (cut(trace, k * length // cuts) for k in range(cuts))
     return gather(Reasoner(engine, renderer.without_images, Policy()).run(*start) for start in starts)

@@ -15,8 +15,9 @@ from tvc.diagnose.figures import draw
 from tvc.diagnose.findings import findings
 from tvc.diagnose.options import DiagnoseOptions
 from tvc.diagnose.reliance import measure
-from tvc.diagnose.removal import chain_tokens, finish_without_images
+from tvc.diagnose.removal import finish_without_images
 from tvc.engine.coroutines import Coroutine
+from tvc.inference.looking import settle
 from tvc.inference.model import Model
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
@@ -46,12 +47,11 @@ def diagnose(
     The model without looks is always measured too. The top-level curves are those of the first of `policies`.
     """
     stored = StoredSettings(out, "diagnose")
+    problems, options = stored.problems(problems, data, options, needs_gold=False)
     model, plan = stored.model(model), stored.options(DiagnoseOptions, plan)
     settings, chosen = model.settle(stored.keywords(Options, options)), stored.policies(model, policies, ["none"])
-    if all(policy.can_look for policy in chosen.values()):
+    if not any(map(_is_plain, chosen.values())):
         chosen["none"] = Policy()
-    if not isinstance(problems, ProblemSet):
-        problems = ProblemSet(problems, stored.options(DataOptions, data), needs_gold=False)
     graded = any(item.key.golds for item in problems)
     tasks = {name: f"{policy.identity}{' with removal' * graded}" for name, policy in chosen.items()}
 
@@ -66,7 +66,8 @@ def diagnose(
         runner.collect({tasks[name]: partial(study, policy) for name, policy in chosen.items()})
 
         summaries = [
-            {"policy": name, "can_look": policy.can_look} | summarise(runner.records(tasks[name]))
+            {"policy": name, "can_look": policy.can_look, "plain": _is_plain(policy)}
+            | summarise(runner.records(tasks[name]))
             for name, policy in chosen.items()
         ]
         summary = summaries[0] | runner.subject
@@ -82,10 +83,15 @@ def diagnose(
     return summary
 
 
+def _is_plain(policy: Policy) -> bool:
+    return not policy.can_look and not policy.contrast
+
+
 def _study(plan: DiagnoseOptions, graded: bool, policy: Policy, model: Model, renderer: Renderer) -> Coroutine[Record]:
+    renderer, policy = settle(model.capabilities, renderer, policy)
     trace = yield from Reasoner(model.engine, renderer, policy).run()
     record: Record = {"trace": trace.to_record(), "pictures": " ".join(each.digest[:16] for each in renderer.pictures)}
-    if chain_tokens(trace) < plan.cuts or not renderer.pictures:
+    if trace.chain_tokens < plan.cuts or not renderer.pictures:
         return record
     # Measuring comes first: its pass without the image leaves in the cache the prefix of every cut.
     engine = model.engine
@@ -97,7 +103,7 @@ def _study(plan: DiagnoseOptions, graded: bool, policy: Policy, model: Model, re
         return record
     curves = {
         "attention": reliance.attention.mean(1),
-        "attention_by_layer": by_tenth(reliance.attention).T,
+        "attention_by_layer": by_tenth(reliance.attention[: trace.chain_tokens]).T,
         "image_share": reliance.image_share,
         "dependence": reliance.dependence,
     }

@@ -18,10 +18,10 @@ from tvc.data.problems import Item, ProblemSet
 from tvc.data.responses import Response
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.distill.options import TeacherOptions
-from tvc.distill.teachers import LocalTeacher, RemoteTeacher
+from tvc.distill.teachers import LocalTeacher, RemoteTeacher, with_room
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.key import Verdict
-from tvc.options import ClusterOptions, Options
+from tvc.options import DEFAULT_MAX_NEW_TOKENS, ClusterOptions, Options
 from tvc.runs.chains import Lengths
 from tvc.runs.folder import RunFolder
 from tvc.runs.resuming import StoredSettings
@@ -58,6 +58,7 @@ def distill(
 ) -> dict[str, Any]:
     """Run, or resume, a distillation from `teacher`'s server or the local `model`. `tell` hears the estimates."""
     stored = StoredSettings(out, "distill")
+    problems, options = stored.problems(problems, data, options)
     model, options = stored.model(model) if model else None, stored.keywords(Options, options)
     settings = model.settle(options) if model else Options.from_keywords(options).with_defaults()
     plan, judge, lengths = (
@@ -67,7 +68,6 @@ def distill(
     )
     if bool(plan.teacher) == bool(model):
         raise InputError("Name one teacher: a server with --teacher and --teacher-model, or a local --model.")
-    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, stored.options(DataOptions, data))
     greedy, sampled = range(1), range(1, plan.samples + 1)
 
     asked = (
@@ -80,6 +80,10 @@ def distill(
         runner.describe(samples=plan.samples, **vars(lengths))
         referee = Judge(judge, folder.path / "judge.jsonl") if judge.judge else None
 
+        limit = (
+            0 if settings.max_new_tokens else with_room(settings, lengths).max_new_tokens or 0
+        )  # follows --max-tokens
+        runner.forget(lambda reply: reply["finish_reason"] == "length" and _limit_of(reply) < limit)
         first = runner.count_missing(["0"])
         tell(f"Calls to make: {first:,} now, then up to {plan.samples} for each reply that is rejected.")
         asked.ask(runner, greedy, None)
@@ -92,7 +96,11 @@ def distill(
             tell(f"Rejected: {len(rejected):,}. Calls to make: {further:,}.")
             asked.ask(runner, sampled, rejected)
 
-        graded = _attempts(runner, problems, range(plan.samples + 1), referee)
+        graded = (
+            each
+            for each in _attempts(runner, problems, range(plan.samples + 1), referee)
+            if runner.is_unchanged(each[0])
+        )
         summary = _write_traces(folder, graded, plan.samples, lengths, settings)
         unasked = len(problems) - summary["kept"] - sum(summary["dropped"].values()) - len(runner.failures)
         summary |= {
@@ -107,6 +115,11 @@ def distill(
     return summary
 
 
+def _limit_of(reply: Record) -> int:
+    """Format 1 did not store it."""
+    return reply.get("limit") or max(DEFAULT_MAX_NEW_TOKENS, reply["completion_tokens"] or 0)
+
+
 def _attempts(
     runner: Runner, problems: ProblemSet, numbers: range, referee: Judge | None
 ) -> Iterator[tuple[Item, list[Attempt]]]:
@@ -117,7 +130,9 @@ def _attempts(
             for reply in filter(None, (runner.record(item, str(number)) for number in numbers)):
                 # A reply that was cut off is never trained on, so it is not worth a judge's call either.
                 text = reply["text"] if reply["finish_reason"] == "stop" else ""
-                yield Response(item.id, "", problems.benchmark, item.key, text, facts={"item": item, "reply": reply})
+                yield Response(
+                    item.id, "", problems.benchmark, item.key.strict(), text, facts={"item": item, "reply": reply}
+                )
 
     for _, group in groupby(with_verdicts(responses(), referee), key=lambda pair: pair[0].id):
         pairs = [(response.facts or {}, verdict) for response, verdict in group]
@@ -134,7 +149,7 @@ def _fault(reply: Record, verdict: Verdict) -> str | None:
         return "truncated"
     if not read_thinking(reply["text"]).content.strip():
         return "unanswered"
-    if verdict.score == 1:  # under ANLS a near miss counts as correct, but must not be taught
+    if verdict.score == 1:
         return None
     return "wrong" if verdict.status in ("rules", "judge") else verdict.status
 
@@ -161,8 +176,10 @@ def _write_traces(
                     question=word(item.wording(options.prompt), options.prompt if describes else None).message,
                     images=tuple(find_image(cell, item.row.source) for cell in item.images),
                     response=best.reply["text"],
-                    key=replace(item.key, choices=()),
-                    history=history,
+                    key=replace(item.key.strict(), choices=()),
+                    history=item.history
+                    if item.history[:1] and item.history[0].role == "system"
+                    else history + item.history,
                     caption=caption if isinstance(caption := item.row.first("caption"), str) else "",
                     verified=True,
                 )

@@ -8,17 +8,18 @@ import threading
 from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from functools import cache, partial
-from itertools import chain, starmap
+from itertools import chain, islice, starmap
 from typing import TYPE_CHECKING, Any
 
 from tvc.core.errors import InputError
+from tvc.core.problem import Turn
 from tvc.core.prompts import word
 from tvc.core.storage import Record
 from tvc.core.thinking import with_thinking
 from tvc.data.problems import Item
 from tvc.distill.options import TeacherOptions
 from tvc.engine.coroutines import Coroutine
-from tvc.engine.remote.endpoint import Endpoint, Reply, user_message
+from tvc.engine.remote.endpoint import Endpoint, Reply, message
 from tvc.options import DEFAULT_MAX_NEW_TOKENS, Options
 from tvc.policy import Policy
 from tvc.runs.chains import Lengths
@@ -34,7 +35,7 @@ def _at(options: Options, attempt: int) -> Options:
     return replace(options, temperature=(options.temperature or 1.0) if attempt else 0.0)
 
 
-def _with_room(options: Options, lengths: Lengths) -> Options:
+def with_room(options: Options, lengths: Lengths) -> Options:
     """By default, no chain that the filter would keep is cut off. Replies that were finished still stand."""
     return options.with_defaults(max_new_tokens=max(DEFAULT_MAX_NEW_TOKENS, lengths.max_tokens))
 
@@ -45,7 +46,9 @@ class RemoteTeacher:
             raise InputError(
                 "--prompt describe and the image and thinking budgets need a local teacher; leave them out."
             )
-        self._options, self._concurrency = _with_room(options, lengths), concurrency
+        if options.json_schema or options.logprobs is not None:
+            raise InputError("--json-schema and --logprobs need a local teacher; leave them out.")
+        self._options, self._concurrency = with_room(options, lengths), concurrency
         self._endpoint = Endpoint("teacher", str(teacher.teacher), str(teacher.teacher_model), teacher.max_calls)
 
     @property
@@ -66,10 +69,10 @@ class RemoteTeacher:
                 runner.fail(item, error)
                 return
             if reply:
-                runner.store(item, attempt, asdict(reply))
+                runner.store(item, attempt, asdict(reply) | {"limit": self._options.max_new_tokens})
 
         def calls(item: Item, names: list[str]) -> list[tuple[Item, str, Callable[[], list[Record]]]]:
-            once, lock = cache(partial(self._messages, item)), threading.Lock()
+            once, lock = cache(partial(self._messages, runner, item)), threading.Lock()
 
             def messages() -> list[Record]:
                 with lock:  # a problem's samples start together, and one of them decodes its images
@@ -81,17 +84,25 @@ class RemoteTeacher:
         with runner.pending(list(map(str, attempts)), ids) as pending:
             self._endpoint.each(call, chain.from_iterable(starmap(calls, pending)), self._concurrency)
 
-    def _messages(self, item: Item) -> list[Record]:
-        prompt, system = self._options.prompt, self._options.system
-        question = user_message(word(item.wording(prompt), prompt).message, item.files())
-        return [{"role": "system", "content": system}, question] if system else [question]
+    def _messages(self, runner: Runner, item: Item) -> list[Record]:
+        problem, system = runner.problem(item), self._options.system
+        pictures, turns = iter(problem.pictures()), [*problem.history]
+        turns.append(
+            Turn(
+                "user",
+                word(problem.question, self._options.prompt).message,
+                len(problem.images) - sum(turn.images for turn in turns),
+            )
+        )
+        turns = [Turn("system", system), *turns] if system and turns[0].role != "system" else turns
+        return [message(turn.role, turn.text, islice(pictures, turn.images)) for turn in turns]
 
     def _settings(self, attempt: int) -> dict[str, Any]:
         """Only what was asked for is sent, since servers refuse fields that they do not know."""
         options, usual = _at(self._options, attempt), Options().with_defaults()
         chosen = {
             name: getattr(options, name)
-            for name in ("top_p", "top_k", "repetition_penalty")
+            for name in ("top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty")
             if getattr(options, name) != getattr(usual, name)
         }
         seed = {"seed": options.seed * 1000 + attempt} if attempt else {}
@@ -100,7 +111,7 @@ class RemoteTeacher:
 
 class LocalTeacher:
     def __init__(self, teacher: TeacherOptions, options: Options, lengths: Lengths) -> None:
-        self._options = _with_room(options, lengths)
+        self._options = with_room(options, lengths)
         self._max_calls = math.inf if teacher.max_calls is None else teacher.max_calls
         self.calls = 0
         self.failure: str | None = None
@@ -118,4 +129,6 @@ def _reply(attempt: int, model: "Model", renderer: "Renderer") -> Coroutine[Reco
 
     trace = yield from Reasoner(model.engine, renderer, Policy(), attempt).run()
     text = with_thinking(trace.reasoning, trace.content)
-    return asdict(Reply(text, trace.finish_reason, trace.prompt_tokens, trace.completion_tokens))
+    return asdict(Reply(text, trace.finish_reason, trace.prompt_tokens, trace.completion_tokens)) | {
+        "limit": renderer.options.max_new_tokens
+    }

@@ -1,15 +1,22 @@
 """Choosing a device, and starting the local engine on it."""
 
+import logging
+import math
 from typing import Any
 
 import torch
 
-from tvc.core.errors import InputError
+from tvc.core.errors import InputError, first_line
+from tvc.engine.cuda.device import CudaDevice
+from tvc.engine.cuda.self_test import check_kernels
+from tvc.engine.decoder import attention_shape
 from tvc.engine.feature_store import FeatureStore
-from tvc.engine.kernels import Kernels
 from tvc.engine.local import LocalEngine
 from tvc.models.family import Family
+from tvc.models.language import fits_fused_decoder
 from tvc.options import ModelOptions
+
+_LOG = logging.getLogger("tvc")
 
 
 def choose_device(name: str) -> torch.device:
@@ -21,12 +28,12 @@ def choose_device(name: str) -> torch.device:
     return torch.device("cuda", device.index or 0) if device.type == "cuda" else device
 
 
-def default_model(device: torch.device) -> str:
-    """On a GPU, the paper's base model, or its small sibling where the weights would leave no room for a cache."""
+def default_models(device: torch.device) -> list[str]:
+    """The best first. On a GPU, the paper's base model if it leaves room for a cache, and then its small sibling."""
     if device.type == "cpu":
-        return "HuggingFaceTB/SmolVLM-256M-Instruct"
+        return ["HuggingFaceTB/SmolVLM-256M-Instruct"]
     roomy = torch.cuda.get_device_properties(device).total_memory >= 22 * 2**30
-    return "Qwen/Qwen2-VL-7B-Instruct" if roomy else "Qwen/Qwen2-VL-2B-Instruct"
+    return ["Qwen/Qwen2-VL-7B-Instruct"] * roomy + ["Qwen/Qwen2-VL-2B-Instruct"]
 
 
 def has_narrow_instructions() -> bool:
@@ -50,8 +57,10 @@ def start_engine(family: Family, device: torch.device, options: ModelOptions) ->
     if device.type == "cuda":
         if name == "auto" and torch.cuda.get_device_capability(device) < (8, 0):
             name = "float16" if family.fits_float16 else "float32"  # such a GPU has no bfloat16
-        model = family.load_weights(name)
-        kernels = _cuda_kernels(device, model, options.device)
+        dtype = (family.config.dtype or torch.float32) if name == "auto" else getattr(torch, name)
+        gpus = _gpus_needed(family, device, dtype, options.device)
+        kernels = cuda_kernels(family, device, dtype, gpus, wanted=options.decoder == "auto")
+        model, precision = family.load_weights(dtype), str(dtype).removeprefix("torch.")
     else:
         from tvc.engine.cpu.kernels import CpuKernels
 
@@ -59,14 +68,49 @@ def start_engine(family: Family, device: torch.device, options: ModelOptions) ->
         model = family.load_weights({"float32": "auto", "int8": "bfloat16"}.get(name, name))
         precision = name if name != "float16" and has_narrow_instructions() else "float32"
         kernels = CpuKernels(precision)
+        kernels.has_kernels = options.decoder == "auto"
         if options.feature_cache == "on":
             disk = FeatureStore(f"{family.checkpoint.identity()} {name} {precision}")
-    return LocalEngine(family, model, kernels, options.max_batch, options.cache_tokens, options.speculate == "on", disk)
+    engine = LocalEngine(
+        family, model, kernels, options.max_batch, options.cache_tokens, options.speculate == "on", disk
+    )
+    # Less than the model's own context is something that a user must know.
+    level = (
+        logging.WARNING
+        if engine.context_length < min(family.context_length, options.cache_tokens or math.inf)
+        else logging.INFO
+    )
+    _LOG.log(
+        level,
+        f"Model on {device} in {precision}: {engine.decoder_name} decoder, context {engine.context_length:,}.",
+    )
+    return engine
 
 
-def _cuda_kernels(device: torch.device, model: Any, asked: str) -> Kernels:
-    from tvc.engine.cuda.kernels import CudaKernels
+def cuda_kernels(family: Family, device: torch.device, dtype: torch.dtype, gpus: int, wanted: bool) -> Any:
+    """Our own only where they are seen to work."""
+    if wanted and gpus == 1 and fits_fused_decoder(family.text_config):
+        try:
+            from tvc.engine.cuda.kernels import CudaKernels
 
-    too_large = model.get_memory_footprint() > 0.85 * torch.cuda.mem_get_info(device)[0]
-    spread = asked == "cuda:all" or (asked == "auto" and too_large)
-    return CudaKernels(device, model.dtype, torch.cuda.device_count() if spread else 1)
+            check_kernels(kernels := CudaKernels(device, dtype), attention_shape(family.text_config))
+            return kernels
+        except Exception as error:  # no Triton, no C compiler, another maker's card, too little shared memory
+            _LOG.warning("Using transformers' decoder, since tvc's kernels do not work here: %s.", first_line(error))
+    return CudaDevice(device, dtype, gpus)
+
+
+def _gpus_needed(family: Family, device: torch.device, dtype: torch.dtype, asked: str) -> int:
+    """Known before the weights are downloaded."""
+    needed, count = family.count_weights() * dtype.itemsize, torch.cuda.device_count()
+    spread = asked == "cuda:all" or (asked == "auto" and needed > 0.85 * torch.cuda.mem_get_info(device)[0])
+    free = sum(
+        torch.cuda.mem_get_info(each)[0] + torch.cuda.memory_reserved(each) - torch.cuda.memory_allocated(each)
+        for each in (range(count) if spread else [device])
+    )
+    if needed > 0.95 * free:
+        raise InputError(
+            f"The model's weights need {needed / 2**30:,.1f} GiB but {free / 2**30:,.1f} GiB of GPU memory are free; "
+            "name a smaller --model, or use --device cuda:all, --device cpu or --base-url."
+        )
+    return count if spread else 1

@@ -74,7 +74,7 @@ class Dispatcher:
             self.running = sum(entry.sequences for entry in self._active)
             self._changed.wait_for(lambda: self._queue or self._active or self._closed)
             self._queue = deque(entry for entry in self._queue if not entry.result.cancelled())
-            while self._queue and self.running < room:
+            while self._queue and len(self._active) < room:
                 self._active.append(self._queue.popleft())
                 self.running += self._active[-1].sequences
             self.waiting = sum(entry.sequences for entry in self._queue)

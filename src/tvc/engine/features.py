@@ -3,18 +3,20 @@
 import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from functools import partial
 from weakref import WeakKeyDictionary
 
 import torch
 
 from tvc.core.context import View
-from tvc.core.images import Picture
+from tvc.core.images import Picture, room_for
 from tvc.engine.feature_store import FeatureStore
 from tvc.models.family import Family, Grid, Vision
 
 _RECENT_BYTES = 256 * 2**20
+_CELLS_TOGETHER = 4096
+_PATIENCE_S = 0.2  # with an image that is slow to decode, before the others have a turn
 
 Key = tuple[str, Grid]
 Piece = tuple[str, torch.Tensor]  # a digest, and the pixels that the encoder takes at once
@@ -29,8 +31,8 @@ class FeatureCache:
         self._held: WeakKeyDictionary[Picture, dict[Grid, torch.Tensor]] = WeakKeyDictionary()
         self._recent: OrderedDict[Key | str, torch.Tensor] = OrderedDict()  # of pictures, and of tiles
         self._recent_bytes = 0
-        self._loaded_ahead = 16 if on_gpu else 2
-        self._loader = ThreadPoolExecutor(self._loaded_ahead // 2, "tvc-images")
+        self._loaded_ahead = 32 if on_gpu else 2
+        self._loader = ThreadPoolExecutor(8 if on_gpu else 1, "tvc-images")
         self._loading: dict[Key, Future[list[Piece]]] = {}
 
     def cells(self, view: View) -> torch.Tensor:
@@ -51,10 +53,16 @@ class FeatureCache:
         if self.has(view):
             return
         grid, _ = self._family.plan(view)
-        key, features = (view.picture.digest, grid), []
-        loading = self._loading.pop(key, None)
-        pieces = loading.result() if loading else self._load(view.picture, grid)
+        key, features = (view.picture.digest, grid), list[torch.Tensor]()
+        loading = self._loading.pop(key, None) or self._loader.submit(self._load, view.picture, grid)
         self._load_ahead(upcoming, key)
+        while not wait([loading], _PATIENCE_S).done:
+            yield
+        pieces = loading.result()
+        if self._on_gpu:
+            self._encode_ahead(key, pieces[0][1])
+            if self.has(view):
+                return
         for digest, pixels in pieces:
             if (known := self._recall(digest)) is None:  # blank paper is the same tile many times
                 compute = partial(self._compute, pixels, grid)
@@ -64,6 +72,21 @@ class FeatureCache:
             features.append(known)
         self._held.setdefault(view.picture, {})[grid] = self._remember(key, torch.cat(features))
         self.encoded += 1
+
+    def _encode_ahead(self, key: Key, pixels: torch.Tensor) -> None:
+        """Together with the next images that are loaded. Any that gives trouble is left to fail on its own."""
+        batch, cells = {key: pixels}, key[1].cells
+        for other, loading in self._loading.items():
+            if loading.done() and not loading.exception() and cells + other[1].cells <= _CELLS_TOGETHER:
+                batch[other], cells = loading.result()[0][1], cells + other[1].cells
+        if len(batch) > 1:
+            encoded = self._family.encode_together(
+                self._vision.encoder, list(batch.values()), [grid for _, grid in batch]
+            )
+            for own, each in zip(batch, encoded, strict=True):
+                if (features := self._family.connect(self._vision.connector, each)).isfinite().all():
+                    self._remember(own, features)
+                    self._loading.pop(own, None)
 
     def _compute(self, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         features = self._family.connect(self._vision.connector, self._family.encode(self._vision.encoder, pixels, grid))
@@ -84,12 +107,13 @@ class FeatureCache:
         return features
 
     def _load(self, picture: Picture, grid: Grid) -> list[Piece]:
-        pixels = self._family.preprocess(picture.pixels(), grid)
+        with room_for(picture.size):
+            pixels = self._family.preprocess(picture.pixels(), grid)
         if self._on_gpu:  # it takes all tiles together, sooner than they could be told apart
             return [("", pixels)]
         pieces = pixels.split(1) if grid.tiles > 1 else [pixels]
         return [
-            (f"{hashlib.sha256(each.contiguous().numpy()).hexdigest()} {grid.height}x{grid.width}", each)
+            (f"{hashlib.sha256(each.contiguous().numpy().data).hexdigest()} {grid.height}x{grid.width}", each)
             for each in pieces
         ]
 

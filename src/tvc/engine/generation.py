@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from tvc.core.context import Signal, View
+from tvc.engine.constraint import Constraint
 from tvc.engine.protocol import Continuation, Request
 from tvc.engine.scheduler import Sequence
 from tvc.models.family import Family
@@ -32,8 +33,18 @@ class Generation(Sequence):
         self.queries: list[torch.Tensor] = []  # put by for the signal `attention`
         self.proposal: list[int] = []  # guessed tokens after `ids`, for one pass
         self._next_position = int(flat.positions.max()) + 1
+        self.constraint = Constraint(schema, family) if (schema := request.sampling.json_schema) else None
+        self.twin: Generation | None = None  # the other half of a contrast
+        self.waiting_logits: torch.Tensor | None = None  # until the twin has its own
+        if request.contrast:
+            self.twin = Generation(Request(request.contrast.context, request.max_tokens), family)
+            self.twin.twin = self
         if request.probe:
             self.outputs = request.probe.tokens
+
+    @property
+    def with_twin(self) -> list["Generation"]:
+        return [self, self.twin] if self.twin else [self]
 
     def views_within(self, start: int, stop: int) -> list[tuple[View, np.ndarray]]:
         """The images that have a cell in a chunk, each with the indices of all its cells."""
@@ -50,6 +61,10 @@ class Generation(Sequence):
     def append(self, token: int) -> None:
         self.continuation.ids.append(token)
         self.ids.append(token)
+        if self.constraint:
+            self.constraint.accept(token)
         self.content_ids.append(token)
         self.positions.extend([self._next_position] * 3)
         self._next_position += 1
+        if self.twin and self.request.contrast:
+            self.twin.append(token)

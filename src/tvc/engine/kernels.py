@@ -44,6 +44,7 @@ class PagedCache(KeyCache, Protocol):
 class Kernels(Protocol):
     device: torch.device
     dtype: torch.dtype  # of activations and of the cache
+    has_kernels: bool  # for the fused decoder; without them only `active`, `adopt` and `spare_bytes` are called
     gpus: int  # over which the language model is spread
     max_batch: int
     max_step_tokens: int

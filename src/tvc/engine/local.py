@@ -14,6 +14,7 @@ import torch
 from tvc.core.context import Signal, View
 from tvc.core.errors import EncoderFailure, InputError, first_line
 from tvc.engine.batch import Batch, build_batch, count_outputs, take_rows
+from tvc.engine.contrast import pair_up
 from tvc.engine.cuda.ahead import PassAhead
 from tvc.engine.cuda.graphs import GraphedDecode, Output
 from tvc.engine.decoder import FusedDecoder, attention_shape
@@ -26,7 +27,7 @@ from tvc.engine.pages import PAGE_TOKENS, PagePool, pages_for
 from tvc.engine.protocol import Capabilities, Continuation, Request
 from tvc.engine.sampler import NOT_FINITE, sample
 from tvc.engine.scheduler import Chunk, Scheduler
-from tvc.engine.signals import ShareMeter, record_margins
+from tvc.engine.signals import ShareMeter, record_logprobs, record_margins
 from tvc.engine.speculator import Speculator
 from tvc.engine.transformers_decoder import TransformersDecoder
 from tvc.models.family import Family
@@ -65,7 +66,7 @@ class LocalEngine:
         self._device = kernels.device
         self._on_device = kernels.active
         self._shape = shape = attention_shape(family.text_config)
-        is_fused = fits_fused_decoder(family.text_config) and kernels.gpus <= 1
+        is_fused = fits_fused_decoder(family.text_config) and kernels.gpus <= 1 and kernels.has_kernels
         self._decoder: FusedDecoder | TransformersDecoder = (
             FusedDecoder(model, family.rope_axes(shape.head_dim // 2), kernels)
             if is_fused
@@ -99,6 +100,7 @@ class LocalEngine:
         self._open: dict[Request, list[Generation]] = {}
         self._lock = threading.RLock()
         self.work = Work()
+        self.decoder_name = "fused" if is_fused else "transformers"
 
     @contextmanager
     def generate(self, request: Request, signals: frozenset[Signal] = frozenset()) -> Iterator[Continuation]:
@@ -116,7 +118,7 @@ class LocalEngine:
             with self._lock:
                 generation.readers -= 1
                 if not generation.readers:
-                    self.scheduler.remove(generation)
+                    self._remove(generation)
                     self._unencoded.pop(generation, None)
                     self._open[request].remove(generation)
                     if not self._open[request]:
@@ -162,11 +164,19 @@ class LocalEngine:
         if request.max_tokens <= 0 and not request.probe:
             generation.continuation.ended = "length"
         elif all(self.features.has(view) for view, _ in generation.views):
-            self.scheduler.add(generation)
+            self._add(generation)
         else:
             self._unencoded[generation] = self._encode(generation)
         self._open.setdefault(request, []).append(generation)
         return generation
+
+    def _add(self, generation: Generation) -> None:
+        for sequence in generation.with_twin:
+            self.scheduler.add(sequence)
+
+    def _remove(self, generation: Generation) -> None:
+        for sequence in generation.with_twin:
+            self.scheduler.remove(sequence)
 
     def _step(self) -> None:
         self._encode_images()
@@ -198,16 +208,26 @@ class LocalEngine:
 
     def _sample(self, logits: torch.Tensor, ready: list[Generation]) -> None:
         """A token for each sequence, and then another for each whose proposal held that very token, and so on."""
+        paired = any(generation.twin for generation in ready)
+        if paired:
+            logits, ready = pair_up(logits, ready, self.scheduler, self._banned)
         rows = list(accumulate((1 + len(generation.proposal) for generation in ready[:-1]), initial=0))
         while ready:
             own = take_rows(logits, rows)
             record_margins(own, ready)
+            chances = {
+                each: own[at].float().log_softmax(0)
+                for at, each in enumerate(ready)
+                if each.request.sampling.logprobs is not None
+            }
             sampled, agreed = sample(own, ready, self._banned), []
-            if self._ahead and own is logits and not self._speculator.has_guesses(ready):
+            if self._ahead and own is logits and not paired and not self._speculator.has_guesses(ready):
                 tokens = self._ahead.start(ready, sampled)
             else:
                 tokens = sampled.tolist()
             for generation, row, token in zip(ready, rows, tokens, strict=True):
+                if generation in chances:
+                    record_logprobs(chances[generation], generation, token)
                 if self._record(generation, token) and self._speculator.accept(generation):
                     agreed.append((generation, row + 1))
                 else:
@@ -238,7 +258,7 @@ class LocalEngine:
             failure = EncoderFailure(f"An image could not be encoded ({first_line(error)}); scale it down.")
             generation.continuation.failure = error if isinstance(error, InputError) else failure
         else:
-            self.scheduler.add(generation)
+            self._add(generation)
 
     def _forward(self, batch: Batch, observer: Observer | None = None) -> Output:
         """The logits of the sequences that are no probes, and the queries for the signal `attention`."""
@@ -264,7 +284,9 @@ class LocalEngine:
     def _record(self, generation: Generation, token: int) -> bool:
         """Whether the sequence goes on."""
         continuation = generation.continuation
-        if token == NOT_FINITE:
+        if generation.constraint and generation.constraint.failure:
+            continuation.failure = generation.constraint.failure
+        elif token == NOT_FINITE:
             remedy = "check its weights, or use --dtype float32"
             continuation.failure = FloatingPointError(f"The model's logits are not finite; {remedy}.")
         elif token in self._family.stop_ids:
@@ -275,5 +297,5 @@ class LocalEngine:
             if len(continuation.ids) >= generation.request.max_tokens:
                 continuation.ended = "length"
         if continuation.ended or continuation.failure:
-            self.scheduler.remove(generation)
+            self._remove(generation)
         return not (continuation.ended or continuation.failure)

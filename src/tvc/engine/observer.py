@@ -26,7 +26,7 @@ def attention_on_cells(
     window: int | None = None,
     buffer: torch.Tensor | None = None,
 ) -> torch.Tensor:
-    """[rows, cells], averaged over heads, for the queries of the tokens `at`."""
+    """[heads, rows, cells], for the queries of the tokens `at`."""
     rows, length = len(queries), at[-1] + 1
     grouped = queries.view(rows, shape.heads, -1).transpose(0, 1).reshape(shape.kv_heads, -1, shape.head_dim)
     # In one buffer and in place: blocks of ever-growing sizes would fragment the heap by a gigabyte.
@@ -37,7 +37,7 @@ def attention_on_cells(
     ahead = torch.arange(first, length, device=keys.device) - own
     scores[..., first:].masked_fill_((ahead > 0) | (ahead <= -(window or length)), -torch.inf)
     weights = scores.sub_(scores.amax(-1, keepdim=True)).clamp_(min=-80).exp_()  # lower is slow, and nothing
-    return (weights[..., cells] / weights.sum(-1, keepdim=True)).mean(0)
+    return weights[..., cells] / weights.sum(-1, keepdim=True)
 
 
 class _Probed(NamedTuple):
@@ -51,6 +51,7 @@ class _Probed(NamedTuple):
     cells: torch.Tensor  # indices in the sequence
     shares: torch.Tensor  # [rows, layers]
     cell_attention: torch.Tensor  # [windows, cells]
+    by_head: torch.Tensor  # [windows, layers, heads, cells]
 
 
 class Observer:
@@ -76,6 +77,13 @@ class Observer:
                     cells=torch.from_numpy(generation.cells).to(device),
                     shares=torch.zeros(count, shape.layers, device=device),
                     cell_attention=torch.zeros(len(probe.windows), len(generation.cells), device=device),
+                    by_head=torch.zeros(
+                        len(probe.windows),
+                        shape.layers,
+                        shape.heads,
+                        len(generation.cells) * probe.by_head,
+                        device=device,
+                    ),
                 )
 
     def watch(self, layer: int, fused: Activations, window: int | None) -> None:
@@ -90,17 +98,20 @@ class Observer:
             for start in range(0, len(queries), step):
                 at = range(probed.first_index + start, min(probed.first_index + start + step, length))
                 some = queries[start : start + step]
-                on_cells = attention_on_cells(some, keys, at, probed.cells, shape, window, self._scores)
-                probed.shares[start : start + step, layer] = on_cells.sum(1)
-                self._add_to_windows(probed, on_cells / shape.layers, probed.first_observed + start)
+                by_head = attention_on_cells(some, keys, at, probed.cells, shape, window, self._scores)
+                probed.shares[start : start + step, layer] = by_head.mean(0).sum(1)
+                self._add_to_windows(probed, layer, by_head, probed.first_observed + start)
 
-    @staticmethod
-    def _add_to_windows(probed: _Probed, on_cells: torch.Tensor, first_observed: int) -> None:
-        assert probed.generation.request.probe
-        for total, window in zip(probed.cell_attention, probed.generation.request.probe.windows, strict=True):
+    def _add_to_windows(self, probed: _Probed, layer: int, by_head: torch.Tensor, first_observed: int) -> None:
+        probe = probed.generation.request.probe
+        assert probe
+        for index, window in enumerate(probe.windows):
             start, stop = (max(0, edge - first_observed) for edge in (window.start, window.stop))
-            if start < min(stop, len(on_cells)):
-                total += on_cells[start:stop].sum(0)
+            if start < min(stop, by_head.shape[1]):
+                summed = by_head[:, start:stop].sum(1)
+                probed.cell_attention[index] += summed.mean(0) / self._shape.layers
+                if probe.by_head:
+                    probed.by_head[index, layer] += summed
 
     def keep_states(self, states: torch.Tensor) -> torch.Tensor:
         """Add the pass to each probe's observation. Returns the states that belong to no probe."""
@@ -119,9 +130,11 @@ class Observer:
                 states.new_empty(tokens, states.shape[1]),
                 probed.shares.new_empty(tokens, self._shape.layers),
                 torch.zeros_like(probed.cell_attention),
+                torch.zeros_like(probed.by_head.flatten(1, 2)),
             )
         observation = continuation.observation
         assert observation
         rows = slice(probed.first_observed, probed.first_observed + len(states))
         observation.states[rows], observation.image_shares[rows] = states, probed.shares
         observation.cell_attention += probed.cell_attention
+        observation.by_head += probed.by_head.flatten(1, 2)

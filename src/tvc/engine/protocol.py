@@ -9,6 +9,7 @@ import torch
 
 from tvc.core.context import Context, Message, Signal, Tokens, View
 from tvc.core.errors import InputError
+from tvc.core.trace import Logprobs
 from tvc.engine.coroutines import Coroutine
 
 
@@ -23,6 +24,11 @@ class Sampling:
     seed: int = 0
     first_index: int = 0
     banned: Tokens = ()
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    written: Tokens = ()  # earlier in the reply, for those two
+    json_schema: str | None = None
+    logprobs: int | None = None  # how many of the likeliest tokens to report beside each
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,15 @@ class Probe:
 
     tokens: int
     windows: tuple[range, ...] = ()  # of those tokens; for each, the attention on every image cell is summed
+    by_head: bool = False
+
+
+@dataclass(frozen=True)
+class Contrast:
+    """A second context that is continued with the same tokens. What it predicts too counts for less."""
+
+    context: Context
+    weight: float
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,7 @@ class Request:
     sampling: Sampling = Sampling()
     probe: Probe | None = None
     messages: tuple[Message, ...] = ()  # in place of a context, for an engine that cannot continue one
+    contrast: Contrast | None = None
 
 
 @dataclass
@@ -49,6 +65,7 @@ class Observation:
     states: torch.Tensor  # [tokens, D], from which `Engine.logits` gives the predictions
     image_shares: torch.Tensor  # [tokens, layers] attention on all image cells together
     cell_attention: torch.Tensor  # [windows, cells], averaged over layers
+    by_head: torch.Tensor  # [windows, layers * heads, cells], if the probe asks
 
 
 @dataclass(eq=False)
@@ -61,8 +78,15 @@ class Continuation:
     pieces: list[str] = field(default_factory=list)  # in place of ids, in reply to messages
     usage: dict[str, int] | None = None  # as a server counted them
     observation: Observation | None = None
+    logprobs: list[Logprobs] = field(default_factory=list)
     margins: list[float] = field(default_factory=list)  # one a token, with the signal `margin`
     image_shares: list[float] = field(default_factory=list)  # one a block of tokens, with the signal `attention`
+
+    def wait(self) -> Coroutine[None]:
+        while not self.ended:
+            if self.failure:
+                raise self.failure
+            yield
 
 
 @dataclass(frozen=True)
@@ -101,9 +125,6 @@ class Engine(Protocol):
 
 def observe(engine: Engine, context: Context, probe: Probe) -> Coroutine[Observation]:
     with engine.generate(Request(context, 0, probe=probe)) as continuation:
-        while not continuation.ended:
-            if continuation.failure:
-                raise continuation.failure
-            yield
+        yield from continuation.wait()
     assert continuation.observation
     return continuation.observation

@@ -29,6 +29,11 @@ def sample(logits: torch.Tensor, generations: list[Generation], banned: torch.Te
         logits.view(-1).index_fill_(0, upload(torch.tensor(bans), logits.device), -torch.inf)
     for penalty, seen in repeats.items():
         logits = _penalised(logits.float(), upload(torch.from_numpy(np.concatenate(seen)), logits.device), penalty)
+    for row, generation in enumerate(generations):
+        if generation.request.sampling.presence_penalty or generation.request.sampling.frequency_penalty:
+            _penalise_repeats(logits[row], generation)
+        if generation.constraint:
+            generation.constraint.restrict(logits[row])
     tokens = likeliest(logits)
     broken = ~logits.gather(1, tokens[:, None])[:, 0].isfinite()
     if random_rows:
@@ -49,6 +54,14 @@ def _penalised(logits: torch.Tensor, seen: torch.Tensor, penalty: float) -> torc
     """`seen` index the flattened logits."""
     scores = logits.take(seen)
     return logits.put_(seen, torch.where(scores < 0, scores * penalty, scores / penalty))
+
+
+def _penalise_repeats(logits: torch.Tensor, generation: Generation) -> None:
+    """OpenAI's two penalties, which count only the reply."""
+    sampling = generation.request.sampling
+    if written := [*sampling.written, *generation.continuation.ids]:
+        tokens, counts = (upload(each, logits.device) for each in torch.tensor(written).unique(return_counts=True))
+        logits[tokens] -= (sampling.presence_penalty + sampling.frequency_penalty * counts).to(logits.dtype)
 
 
 def _uniform(generation: Generation) -> float:

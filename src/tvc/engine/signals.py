@@ -29,6 +29,13 @@ def record_margins(logits: torch.Tensor, generations: list[Generation]) -> None:
             continuation.margins[len(continuation.ids) :] = [margin]  # a step that was interrupted is taken again
 
 
+def record_logprobs(chances: torch.Tensor, generation: Generation, token: int) -> None:
+    """`chances` are the log-probabilities from which `token` was drawn."""
+    values, ids = chances.topk(min(generation.request.sampling.logprobs or 0, len(chances)))
+    top = tuple(zip(ids.tolist(), values.clamp(min=-9999).tolist(), strict=True))
+    generation.continuation.logprobs[len(generation.continuation.ids) :] = [(max(float(chances[token]), -9999.0), top)]
+
+
 class ShareMeter:
     """The share of attention on the image, sampled at every fourth token on a few layers that see the whole context.
 
@@ -64,5 +71,5 @@ class ShareMeter:
         cells, total = torch.from_numpy(generation.cells).to(queries.device), 0.0
         for layer, own in zip(self.layers, queries, strict=True):
             keys = self._cache.keys(layer, pages, length).float()
-            total += attention_on_cells(own, keys, at, cells, self._shape).sum()  # type: ignore[assignment]
+            total += attention_on_cells(own, keys, at, cells, self._shape).mean(0).sum()  # type: ignore[assignment]
         return float(total) / (len(self.layers) * len(at))

@@ -20,8 +20,14 @@ class Speculator:
         spare = self._most_rows - sum(stop - start for _, start, stop in chunks)
         for sequence, _, stop in chunks:
             sequence.proposal, written = [], len(sequence.continuation.ids)
-            # The attention's share is measured at one token a pass.
-            if spare > 0 and written and stop == len(sequence.ids) and "attention" not in sequence.signals:
+            # The attention's share is measured at one token a pass, and twins keep in step.
+            if (
+                spare > 0
+                and written
+                and stop == len(sequence.ids)
+                and "attention" not in sequence.signals
+                and not sequence.twin
+            ):
                 most = min(spare, _MAX_PROPOSAL_TOKENS, sequence.request.max_tokens - written - 1)
                 proposal = self._proposer.propose(sequence.content_ids, _is_sampled(sequence), least_chance, most)
                 sequence.proposal = proposal[: self._scheduler.room_ahead(sequence, len(proposal))]

@@ -1,3 +1,4 @@
+from .result import Evaluation as Evaluation
 from .run import ClusterOptions as ClusterOptions
 from .run import DataOptions as DataOptions
 from .run import JudgeOptions as JudgeOptions

@@ -1,25 +1,32 @@
 """`eval`: several policies on the same problems, graded and paired."""
 
+import tempfile
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import asdict
 from functools import partial
 from itertools import starmap
 from typing import Any
 
+from tvc.core.errors import unknown
 from tvc.core.storage import Journal, Record, json_line, replacing
 from tvc.core.trace import Trace
 from tvc.data.problems import Item, ProblemSet
 from tvc.data.responses import Response
+from tvc.data.rows import column_name
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.engine.coroutines import Coroutine
+from tvc.evaluate.decision import recommend
 from tvc.evaluate.flips import write_report
-from tvc.evaluate.scoreboard import Arm, Evaluation, findings, summarise
+from tvc.evaluate.result import Evaluation
+from tvc.evaluate.scoreboard import Arm, findings, summarise
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.key import Verdict
 from tvc.inference.model import Model
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
-from tvc.options import ClusterOptions, Options
+from tvc.options import PROMPT_NAMES, ClusterOptions, Options
 from tvc.policy import Policy
 from tvc.runs.resuming import StoredSettings
 from tvc.runs.runner import open_run
@@ -29,27 +36,44 @@ from tvc.runs.verdicts import verdict_record, with_verdicts
 def evaluate(
     model: Model,
     problems: Data | ProblemSet,
-    out: DataPath,
+    out: DataPath | None = None,
     *,
     policies: Sequence[str | Policy] | None = None,
     samples: int | None = None,
+    by: str | None = None,
     data: DataOptions | None = None,
     judge: JudgeOptions | None = None,
     cluster: ClusterOptions | None = None,
     **options: Any,
 ) -> Evaluation:
-    """Run, or resume, an evaluation in the folder `out`. Returns what `tvc eval --json` prints.
+    """Run, or resume, an evaluation in the folder `out`, or else in a temporary one.
 
-    By default `none` is compared with `model.usual_look`.
+    `options` are fields of `tvc.Options` and of `DataOptions`. `by` names a column by which to split the scores.
     """
+    if out is None:
+        scratch = tempfile.TemporaryDirectory()
+        result = evaluate(
+            model,
+            problems,
+            scratch.name,
+            policies=policies,
+            samples=samples,
+            by=by,
+            data=data,
+            judge=judge,
+            cluster=cluster,
+            **options,
+        )
+        weakref.finalize(result, scratch.cleanup)
+        return result
     stored = StoredSettings(out, "eval")
+    problems, options = stored.problems(problems, data, options)
     model, samples = stored.model(model), stored.values.get("samples", 1) if samples is None else samples
-    settings, chosen = (
-        model.settle(stored.keywords(Options, options)),
-        stored.policies(model, policies, ("none", model.usual_look)),
-    )
+    settings = model.settle(stored.keywords(Options, options))
+    chosen = stored.policies(model, policies, ("none", _usual_rival(model, settings, problems)))
     settings.check_samples(samples)
-    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, stored.options(DataOptions, data))
+    if by and (by := column_name(by)) not in problems.unused_columns:
+        raise unknown("column", by, problems.unused_columns or ["a column of your own"])
     plan = {
         f"{policy.identity} #{sample}": (name, sample) for name, policy in chosen.items() for sample in range(samples)
     }
@@ -58,7 +82,7 @@ def evaluate(
 
     def response(item: Item, record: Record) -> Response:
         (name, sample), trace = plan[record["task"]], Trace.from_record(record["trace"])
-        facts = {"sample": sample, "resolved_policy": str(chosen[name]), **trace.to_dict()}
+        facts = {"sample": sample, "resolved_policy": str(chosen[name]), "columns": item.columns, **trace.to_dict()}
         return Response(
             item.id,
             item.cluster,
@@ -86,15 +110,22 @@ def evaluate(
 
         referee = Judge(judge, folder.path / "judge.jsonl") if judge and judge.judge else None
         arms = {name: Arm(name) for name in chosen}
+        groups: dict[str, dict[str, Arm]] = defaultdict(lambda: {name: Arm(name) for name in chosen})
         with replacing(results.path) as file:
             for graded, verdict in with_verdicts(starmap(response, runner.records(*plan)), referee):
                 arms[graded.policy].add(graded, verdict)
+                if by and graded.facts:
+                    groups[str(graded.facts["columns"].get(by, ""))][graded.policy].add(graded, verdict)
                 file.write(json_line(_result_record(graded, verdict)))
         summaries = summarise(list(arms.values())) if len(runner.failures) < len(problems) else []
+        served = {name: getattr(settings, name) for name in ("prompt", "system", "max_image_tokens", "json_schema")}
+        served["base_url"] = model.options.base_url and "URL"  # the real one may hold a secret
         summary: Any = {
             **runner.subject,
             "policies": summaries,
             "findings": findings(summaries) if summaries else [],
+            "recommendation": recommend(summaries, model.name, served) if summaries else None,
+            "by": {value: summarise(list(group.values())) for value, group in sorted(groups.items())},
             "failed": runner.failed,
             "judge_failure": referee.failure if referee else None,
             "complete": not runner.failures and not any(each["ungraded"] for each in summaries),
@@ -102,7 +133,14 @@ def evaluate(
         }
         folder.write_json("summary.json", summary)
         write_report(folder.path, summary, list(arms.values()), problems, asdict(settings))
-    return summary
+    return Evaluation(summary, folder.path.absolute())
+
+
+def _usual_rival(model: Model, options: Options, problems: ProblemSet) -> str:
+    """The look that suits the job: `usual_look` is for a long chain, or for a model that has its own."""
+    if not model.capabilities.observes or model.trained or model.opens_thinking or options.prompt in PROMPT_NAMES:
+        return model.usual_look
+    return "contrast" if problems.metric == "objects" else "zoom"
 
 
 def _reason(policy: Policy, sample: int, model: Model, renderer: Renderer) -> Coroutine[Record]:
@@ -117,7 +155,12 @@ def _result_record(response: Response, verdict: Verdict) -> Record:
         "question": key.question,
         "gold": key.golds[0] if len(key.golds) == 1 else key.golds,
         **{name: getattr(key, name) for name in ("choices", "metric", "precision", "tolerance")},
+        **({"objects": key.objects, "other_objects": key.other_objects} if key.metric == "objects" else {}),
         "response": facts.pop("text"),
         "final_reply": response.reply,
-        **{name: value for name, value in facts.items() if name not in ("answer", "reasoning", "content")},
+        **{
+            name: value
+            for name, value in facts.items()
+            if name not in ("answer", "reasoning", "content", "final_reply")
+        },
     }

@@ -18,7 +18,7 @@ from tvc.grading.values import tidy
 from tvc.runs.folder import SETTINGS_FILE, read_settings
 from tvc.runs.verdicts import verdict_record, with_verdicts
 
-_RUN_FILES = ("results.jsonl", "traces.jsonl", "judge.jsonl", "settings.json", "summary.json", "report.html")
+_VERDICT_FIELDS = {"id", "policy", "extracted", "correct", "score", "graded_by", "benchmark", "cluster"}
 
 
 def grade(
@@ -39,8 +39,9 @@ def grade(
         referee = Judge(judge, run / "judge.jsonl" if (run / SETTINGS_FILE).exists() else beside)
     arms: dict[str, Arm] = {}
     problems: dict[str, int] = {}
+    unused: list[str] = []
     with replacing(target) if target else nullcontext() as file:
-        for response, verdict in with_verdicts(read_responses(responses, data), referee):
+        for response, verdict in with_verdicts(read_responses(responses, data, unused=unused), referee):
             if response.policy not in arms:
                 arms[response.policy] = Arm(response.policy or Path(responses).name)
             problem = hash((response.key.golds, response.key.question))
@@ -50,7 +51,11 @@ def grade(
             if file:
                 file.write(json_line(verdict_record(response, verdict)))
     result = _result(list(arms.values()), [responses])
-    return result["policies"][0] | result | {"judge_failure": referee.failure if referee else None}
+    return (
+        result["policies"][0]
+        | result
+        | {"judge_failure": referee.failure if referee else None, "unused_columns": unused}
+    )
 
 
 def compare(runs: Sequence[DataPath], *, data: DataOptions | None = None) -> Comparison:
@@ -105,9 +110,21 @@ def _is_unfinished(run: Path) -> bool:
 
 
 def _output_file(responses: DataPath, out: DataPath) -> Path:
-    target, source = Path(out).expanduser(), Path(responses).expanduser()
-    inputs = [source, *(source / name for name in _RUN_FILES)]
-    if target.is_dir() or (target.exists() and any(path.exists() and target.samefile(path) for path in inputs)):
-        raise InputError(f"--out {out} is a folder or would overwrite the responses; name a new file.")
+    target = Path(out).expanduser()
+    in_a_run = (target.parent / SETTINGS_FILE).exists() and target.name in (
+        "results.jsonl",
+        "traces.jsonl",
+        "judge.jsonl",
+    )
+    if in_a_run or (target.exists() and (target.samefile(Path(responses).expanduser()) or not _holds_verdicts(target))):
+        raise InputError(f"--out {out} would overwrite something other than verdicts; name a new file.")
     target.parent.mkdir(parents=True, exist_ok=True)
     return target
+
+
+def _holds_verdicts(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return all({"graded_by"} <= json.loads(line).keys() <= _VERDICT_FIELDS for line in file)
+    except (OSError, ValueError, AttributeError):
+        return False

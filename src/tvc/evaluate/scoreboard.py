@@ -3,11 +3,13 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, NamedTuple, TypedDict
 
 from tvc.data.responses import Response
 from tvc.grading.key import Verdict
-from tvc.grading.statistics import estimate_difference, estimate_score, paired_p_value
+from tvc.grading.objects import count_objects
+from tvc.grading.statistics import estimate_difference, estimate_mean, estimate_score, paired_p_value
 
 _LEVEL = 0.05
 
@@ -16,15 +18,6 @@ class Comparison(TypedDict):
     policies: list[dict[str, Any]]  # each one's score, interval and paired difference
     findings: list[str]
     complete: bool
-
-
-class Evaluation(Comparison):
-    model: str
-    data: str
-    benchmark: str
-    failed: list[dict[str, str]]
-    judge_failure: str | None
-    seconds: float
 
 
 class Outcome(NamedTuple):
@@ -48,20 +41,27 @@ class Arm:
     metrics: set[str] = field(default_factory=set)
     worst_case: bool = True  # stays so only if every response is of such a benchmark
     wants_looks: bool = False
+    objects: dict[str, list[tuple[int, int]]] = field(default_factory=dict)  # true and invented, in each sample
 
     def add(self, response: Response, verdict: Verdict) -> None:
         facts = response.facts or {}
         before = self.outcomes.get(response.id) or Outcome(response.cluster)
         looked = before.looked or bool(facts.get("looks"))
         self.outcomes[response.id] = Outcome(before.cluster, before.total + verdict.score, before.samples + 1, looked)
+        if response.key.metric == "objects":
+            self.objects.setdefault(response.id, []).append(count_objects(verdict, response.key))
         self.metrics.add(response.key.metric)
         self.worst_case &= response.benchmark.worst_case
         self.counts.update(["responses", verdict.status])
         if facts:
-            self.wants_looks = facts["resolved_policy"] != "none"
+            self.wants_looks = (
+                facts["resolved_policy"].startswith("none,when=") and ",contrast=" not in facts["resolved_policy"]
+            )
             ending = facts["finish_reason"]
             self.counts.update(["traces", "stop" if response.finished and ending == "length" else ending])
             self.counts["completion_tokens"] += facts["usage"]["completion_tokens"]
+            self.counts["image_tokens"] += facts["usage"].get("image_tokens") or 0
+            self.counts["uncounted_images"] += facts["usage"].get("image_tokens") is None
             self.counts["look_tokens"] += sum((look["image_tokens"] or 0) for look in facts["looks"])
 
     @property
@@ -103,7 +103,26 @@ def _summarise(arm: Arm, baseline: Arm, comparisons: int, same_model: bool) -> d
     if counts["traces"]:
         summary |= {"looked": arm.looked, "truncated": counts["length"], "looping": counts["loop"]}
         summary |= {name: counts[name] for name in ("completion_tokens", "look_tokens")}
+        summary["image_tokens"] = None if counts["uncounted_images"] else counts["image_tokens"] / counts["traces"]
+    if arm.objects:
+        summary |= {name: _objects(arm, paired, side) for side, name in enumerate(("true_objects", "invented_objects"))}
     return summary
+
+
+def _objects(arm: Arm, baseline: Arm | None, side: int) -> dict[str, Any]:
+    """How many a description names, and how many more than the baseline's."""
+    ours, theirs = (
+        {name: fmean(counts[side] for counts in samples) for name, samples in (each.objects if each else {}).items()}
+        for each in (arm, baseline)
+    )
+    shared = [name for name in ours if name in theirs]
+    change = shared and estimate_mean(
+        [(ours[name] - theirs[name]) / 100 for name in shared], [arm.outcomes[name].cluster for name in shared]
+    )
+    return {
+        "mean": fmean(ours.values()),
+        "difference": {"value": change.value, "ci": list(change.ci)} if change else None,
+    }
 
 
 def _figures(arm: Arm, baseline: Arm | None, worst_case: bool, comparisons: int) -> dict[str, Any]:
@@ -111,7 +130,7 @@ def _figures(arm: Arm, baseline: Arm | None, worst_case: bool, comparisons: int)
         return {"score": None, "ci": None, "difference": None}
     score, ci = estimate_score(*arm.scores(arm.outcomes, worst_case))
     figures = {"score": score, "ci": list(ci), "difference": None}
-    if baseline is None or baseline.counts["ungraded"]:
+    if baseline is None or baseline.counts["ungraded"] or baseline.outcomes.keys().isdisjoint(arm.outcomes):
         return figures
     shared = [identifier for identifier in arm.outcomes if identifier in baseline.outcomes]
     (ours, clusters), (theirs, _) = arm.scores(shared, worst_case), baseline.scores(shared, worst_case, like=arm)
@@ -146,4 +165,11 @@ def findings(summaries: list[dict[str, Any]]) -> list[str]:
             sentences.append(
                 f"{name}: {verdict} ({difference['value']:+.1f} points, 95% interval {low:+.1f} to {high:+.1f})."
             )
+            sentences += [
+                "{}: {:+.2f} {} a description (95% interval {:+.2f} to {:+.2f}).".format(
+                    name, change["value"], kind.replace("_", " "), *change["ci"]
+                )
+                for kind in ("true_objects", "invented_objects")
+                if (change := summary.get(kind, {}).get("difference"))
+            ]
     return sentences

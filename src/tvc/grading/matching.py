@@ -5,8 +5,9 @@ import re
 from fractions import Fraction
 
 from tvc.grading import arithmetic, symbolic
+from tvc.grading.dates import is_date, same_date
 from tvc.grading.key import AnswerKey
-from tvc.grading.values import MULTIPLES, SCALES, Value, is_prose, plain_words, read_value
+from tvc.grading.values import CURRENCY, MULTIPLES, SCALES, Value, is_prose, plain_words, read_value
 
 _MAX_EXPRESSION_CHARACTERS = 400
 _EXACT_IN_A_FLOAT = 1e9  # larger numbers that differ by one would pass for equal
@@ -14,6 +15,13 @@ _YEAR = re.compile(r"(?:1[5-9]|20)\d\d")
 _ASKS_WHEN = re.compile(r"(?i)\b(?:(?:what|which)\b.{0,30}\byear|when)\b|^year$")
 # Ranges, dates, times and acronyms name things. As mathematics, 25-34 would equal 35-44, and USA would equal AUS.
 _NAME = re.compile(r"\d[\d.]* ?- ?\d[\d.]*|\d+([-/.])\d+\1\d+|\d{1,2}:[0-5]\d|[A-Za-z]{2,}")
+_CAPITALS = re.compile(r"[A-Z]{3}\W* \W*[A-Z]{2}")  # a name, as on a receipt
+_DECIMAL_COMMA = re.compile(r"-?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+|\d{1,3}(?:\.\d{3})+,\d+)")
+_PADDED = re.compile(r"0\d{3,}")
+IDENTIFIER = re.compile(rf"{_PADDED.pattern}|(?=.*\d{{4}})(?=.*[A-Z]{{2}}|.*\d{{5}}-)(?!{CURRENCY})[A-Z0-9][A-Z0-9/-]*")
+_END = r"((?:[^<>,=\\]|\\(?![lg]e|in\b|cup))+?)"
+_INTERVAL = re.compile(rf"(?:[a-z] ?(?:\\in|∈) ?)?([(\[]){_END},{_END}([)\]])")
+_INEQUALITY = re.compile(rf"(?:{_END} ?(<|\\leq?) ?)?\b[a-z] ?(<|\\leq?|>|\\geq?)(?![a-z]){_END}")
 _YES_NO = {"yes": True, "true": True, "no": False, "false": False}
 
 
@@ -23,19 +31,60 @@ def same_answer(gold_text: str, reply_text: str, key: AnswerKey) -> bool | None:
         return True
     if key.metric == "relaxed":
         return _published_relaxed(gold, reply, key)
-    if reply.number is not None and re.fullmatch(r"-?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+)", gold.body):  # a decimal comma
-        gold = read_value(gold.whole.replace(",", "."))
+    if is_date(gold.whole, reply.whole):
+        return same_date(gold.whole, reply.whole)
+    if IDENTIFIER.fullmatch(gold.whole) or (
+        _PADDED.fullmatch(reply.whole) and gold.whole.isdecimal() and len(gold.whole) > 3
+    ):
+        return _same_identifier(gold.whole, reply.whole)
+    if reply.number is not None and _DECIMAL_COMMA.fullmatch(gold.body):
+        gold = read_value(gold.whole.replace(".", "").replace(",", "."))
+    elif gold.decimals and _DECIMAL_COMMA.fullmatch(reply.body):
+        reply = read_value(reply.whole.replace(".", "").replace(",", "."))
+    if (
+        (gold_range := _as_interval(gold.whole))
+        and (reply_range := _as_interval(reply.whole))
+        and not all(side.whole[0] in "([" for side in (gold, reply))
+    ):
+        same_ends = [
+            ours == theirs or same_answer(ours, theirs, key)
+            for ours, theirs in zip(gold_range[1], reply_range[1], strict=True)
+        ]
+        return gold_range[0] == reply_range[0] and (False if False in same_ends else all(same_ends) or None)
     if gold.words and reply.words and gold.words != reply.words:
         return None if gold.number == reply.number else False  # "5% increase" and "5% decrease"
     if _NAME.fullmatch(gold.body) and (_NAME.fullmatch(reply.body) or "-" in gold.body):
         return _same_text(gold, reply, key)
     if gold.number is not None and reply.number is not None:
         return not _different_unknowns(gold, reply) and _same_quantity(gold, reply, key)
-    if is_prose(gold.body) or is_prose(reply.body) or gold.whole.lower() in _YES_NO:
+    if is_prose(gold.body) or is_prose(reply.body) or _CAPITALS.search(gold.whole) or gold.whole.lower() in _YES_NO:
         return _same_text(gold, reply, key)
     if gold.unit and reply.unit and gold.unit != reply.unit:
         return False
     return _same_expression(gold, reply, key)
+
+
+def _same_identifier(gold: str, reply: str) -> bool | None:
+    """Its zeros count, and its punctuation does not."""
+    words = [re.sub(r"\W", "", word).upper() for word in reply.split() if re.search(r"\d", word)]
+    if re.sub(r"\W", "", gold) in (re.sub(r"\W", "", reply).upper(), "".join(words)):
+        return True
+    return False if len(words) == 1 and re.fullmatch(r"\W*\w+\W*", reply) else None
+
+
+def _as_interval(text: str) -> tuple[str, tuple[str, str]] | None:
+    """(its two brackets, its two ends), however it is written."""
+    if match := _INTERVAL.fullmatch(text):
+        return match[1] + match[4], (match[2].strip(), match[3].strip().removeprefix("+"))
+    if not (match := _INEQUALITY.fullmatch(text)):
+        return None
+    low, low_sign, sign, end = match.groups()
+    if sign == ">" or "g" in sign:
+        return None if low else (("(" if sign == ">" else "[") + ")", (end.strip(), r"\infty"))
+    return ("[" if low and low_sign != "<" else "(") + (")" if sign == "<" else "]"), (
+        (low or r"-\infty").strip(),
+        end.strip(),
+    )
 
 
 def _published_relaxed(gold: Value, reply: Value, key: AnswerKey) -> bool:
@@ -78,7 +127,9 @@ def _close(expected: Fraction, given: Fraction, gold: Value, reply: Value, key: 
         return error == 0
     if key.metric in ("relaxed", "chart"):
         return error <= abs(expected) / 20
-    computed = gold.number is None or reply.number is None  # and so has a float's rounding error
+    computed = (
+        gold.number is None or reply.number is None or _figures(gold) >= 14 > len(str(int(expected)))
+    )  # and so has a float's rounding error
     if abs(expected) >= _EXACT_IN_A_FLOAT and computed and key.tolerance is None:
         return False  # math-verify has compared them exactly
     if error <= (abs(expected) / 10**12 if computed else 0):
@@ -88,9 +139,9 @@ def _close(expected: Fraction, given: Fraction, gold: Value, reply: Value, key: 
     if key.precision is not None:
         return _rounded(expected, key.precision) == _rounded(given, key.precision)
     # One side may be the other rounded, if it keeps three figures. A reply never rounds a decimal gold.
-    if gold.decimals and _figures(gold) >= 3:
+    if gold.decimals and 3 <= _figures(gold) < 14:
         return _rounded(given, gold.decimals) == _rounded(expected, gold.decimals)
-    if gold.decimals is None and reply.decimals and reply.decimals >= 2 and _figures(reply) >= 3:
+    if (gold.decimals is None or computed) and reply.decimals and reply.decimals >= 2 and _figures(reply) >= 3:
         return _rounded(given, reply.decimals) == _rounded(expected, reply.decimals)
     return False
 

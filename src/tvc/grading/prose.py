@@ -31,7 +31,7 @@ _NEGATION_BEFORE = re.compile(
     r"|不是|不等于|不为|大于|小于|至少|至多)(?: \w+)? ?$"
 )
 _NEGATION_AFTER = re.compile(r"\W{0,3}(?:(?:is|are|does|can) ?(?:not|n't)\b|(?:is|are) (?:incorrect|wrong)\b)")
-_ATOM = rf"(?:{DECIMAL}|\\(?:frac|sqrt|pi)(?![a-z])|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})"
+_ATOM = rf"(?:\d+,\d\d(?![\d,]|\.\d)|{DECIMAL}|\\(?:frac|sqrt|pi)(?![a-z])|\{{(?:[^{{}}]|\{{[^{{}}]*\}})*\}})"
 _OPERATOR = r"(?:[-+*/^:]|\\times|\\cdot)"
 _UNIT = r"(?: ?[%°万亿]| ?(?!or\b|and\b|to\b|is\b)[a-zA-Z]+(?:\^\{?[23]\}?)?)"
 _QUANTITY = re.compile(

@@ -7,9 +7,12 @@ from rapidfuzz.distance import Levenshtein
 
 from tvc.core.answers import MAX_ANSWER_CHARACTERS, Statement, final_statement
 from tvc.core.sentences import is_name
+from tvc.core.thinking import read_thinking
 from tvc.grading.choices import choices_in, picked_letters, right_letters
+from tvc.grading.dates import is_date
 from tvc.grading.key import AnswerKey, Verdict
-from tvc.grading.matching import same_answer
+from tvc.grading.matching import IDENTIFIER, same_answer
+from tvc.grading.objects import grade_objects
 from tvc.grading.prose import (
     conclusion_value,
     declines,
@@ -27,6 +30,8 @@ _COMPLEMENT = re.compile(r".*(?:\b(?:is|are|was|were)\b|[为是]):? ?(?:an? )?(.
 
 def grade(reply: str, key: AnswerKey, finished: bool = True) -> Verdict:
     """`finished` is False for a reply that was cut off."""
+    if key.metric == "objects":
+        return grade_objects(read_thinking(reply).content, key)
     statement = final_statement(without_invented_questions(reply, key.question))
     if not statement.text:
         return Verdict(None, 0, "unanswered")
@@ -84,6 +89,8 @@ def _answer_in(sentence: str, gold: str, key: AnswerKey) -> str | None:
         return sentence.removesuffix(".")
     if declines(sentence):
         return None
+    if is_date(expected.whole, sentence) or IDENTIFIER.fullmatch(expected.whole):
+        return sentence.removesuffix(".") if re.search(r"\d", sentence) else None
     if expected.whole.lower() in ("yes", "no", "true", "false"):
         return yes_or_no(sentence, key.question)
     is_quantity = not re.search(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from fractions import Fraction
 from functools import lru_cache
+from typing import Any
 
 # Spellings of one unit; the first stands for all. Units that are not listed never conflict.
 _UNIT_TABLE = """
@@ -13,8 +14,10 @@ _UNIT_TABLE = """
 dm decimeter decimetre 分米; m meter metre 米; km kms kilometer kilometre 千米 公里; in inch inche; ft foot feet
 yd yds yard; mi mile; mg milligram; g gram 克; kg kgs kilogram 千克; lb lbs pound; t ton tonne 吨
 ml milliliter millilitre; l liter litre 升; s sec second 秒; ms millisecond; min minute 分钟; h hr hrs hour 小时
-day 天; week; month; year; $ dollar usd; € euro eur; £ gbp; ¢ cent; 元 yuan; dozen; hundred; thousand; million mn
+day 天; week; month; year; $ dollar usd; € euro eur; £ gbp; RM rm myr ringgit
+¢ cent; 元 yuan; dozen; hundred; thousand; million mn
 billion bn; trillion; 万 万元; 亿 亿元; N newton; J joule; W watt; V volt; A amp ampere; Hz; kHz; Pa; kPa; kJ; kW; kN
+¥ jpy yen; ₹ inr rs rupee; cad; aud; sgd; chf; cny rmb
 mA; Ω ohm; eV; mol; km/h kph kmh; m/s; mph; °c celsius; °f fahrenheit; K kelvin
 """
 _UNITS = {
@@ -30,7 +33,9 @@ _NUMBER_NAMES = "zero one two three four five six seven eight nine ten eleven tw
 NUMBER_WORDS = {
     word: str(number) for number, word in enumerate(f"{_NUMBER_NAMES} seventeen eighteen nineteen twenty".split())
 }
-_SPELLINGS = [
+CURRENCY = r"(?:USD|EUR|GBP|RM|MYR|JPY|INR|Rs|CAD|AUD|SGD|CHF|CNY|RMB)"
+_SPELLINGS: list[tuple[str, Any]] = [
+    (rf"\b({CURRENCY})\.?(?=\d)", r"\1 "),
     (r"\\(?:left|right|big|Big|displaystyle|boxed|quad)(?![a-zA-Z])|\\[()\[\]!]|\*\*|`", ""),
     (r"\\[,;: ]|~", " "),
     (r"\\(?:text(?:bf|rm|it)?|math(?:rm|bf|sf)|mbox|operatorname|pu) ?\{([^{}]*)\}", r" \1"),
@@ -50,6 +55,7 @@ _SPELLINGS = [
     (r"≥|>=", r"\\ge "),
     (r"≈|\\approx", "="),
     (r"\s+", " "),
+    (r"(?<![\d.,])(\d{1,3})((?:[ '’]\d{3})+)(?=[.,]\d\d\b)", lambda groups: groups[1] + re.sub(r"\D", "", groups[2])),
 ]
 _COMPILED_SPELLINGS = [(re.compile(pattern), replacement) for pattern, replacement in _SPELLINGS]
 # Unicode's own normalisation would make 25 of 2⁵, and 21/2 of 2½.
@@ -80,7 +86,7 @@ def tidy(text: str) -> str:
     text = _POWER.sub(lambda power: f"^{power[0]}" if len(power[0]) == 1 else f"^{{{power[0]}}}", text)
     text = unicodedata.normalize("NFKC", text.translate(_SIGNS))
     # A dollar sign is a price if escaped, or if unpaired and before a digit. The others open and close formulas.
-    unpaired = len(re.findall(r"(?<!\\)\$", text)) % 2
+    unpaired = len(re.findall(r"(?<!\\)\$", text := text.replace("US$", "USD "))) % 2
     text = re.sub(r"(?<!\\)\$(?!\d)" if unpaired else r"(?<!\\)\$", "", text)
     for pattern, replacement in _COMPILED_SPELLINGS:
         text = pattern.sub(replacement, text)
@@ -106,8 +112,8 @@ def read_value(text: str) -> Value:
 
 
 def _split_unit(text: str) -> tuple[str, str, str]:
-    price = re.fullmatch(r"(-?)([$€£]) ?(.+)", text)
-    text, currency = (price[1] + price[3], _UNITS[price[2]]) if price else (text, "")
+    price = re.fullmatch(rf"(-?)([$€£¥₹]|{CURRENCY}(?= )) ?(.+)", text)
+    text, currency = (price[1] + price[3], _UNITS[price[2].lower()]) if price else (text, "")
     match = _TRAILING_UNIT.fullmatch(text)
     if not match:
         return text, currency, ""

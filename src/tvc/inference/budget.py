@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tvc.core.reply import ReplyState
 from tvc.core.trace import Segment, Trace
-from tvc.engine.protocol import Engine, Request, Sampling
+from tvc.engine.protocol import Contrast, Engine, Request, Sampling
 from tvc.inference.output import TokenLimits
 from tvc.models.renderer import Renderer
 from tvc.options import DEFAULT_MAX_NEW_TOKENS
@@ -15,9 +15,10 @@ _TOKENS_AFTER_THINKING = 1024
 
 
 class Budget:
-    def __init__(self, renderer: Renderer, state: ReplyState, engine: Engine, sample: int) -> None:
+    def __init__(self, renderer: Renderer, state: ReplyState, engine: Engine, sample: int, contrast: float) -> None:
         renderer.check_fits(engine.context_length)
         self._renderer, self._state, self._engine, self._sample = renderer, state, engine, sample
+        self._contrast = contrast if renderer.pictures else 0
         self._tokens = renderer.options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
 
     def limits(self, trace: Trace) -> TokenLimits:
@@ -26,7 +27,12 @@ class Budget:
             return TokenLimits(in_budget, in_budget, self._tokens)
         in_context = self._engine.context_length - renderer.count_tokens(trace)
         whole = min(self._tokens, self._engine.context_length - renderer.prompt_tokens)
-        reserve = min(_TOKENS_AFTER_DESCRIPTION if self._state.answer_cue else _TOKENS_AFTER_THINKING, -(-whole // 4))
+        reserve = min(
+            _TOKENS_AFTER_DESCRIPTION
+            if self._state.answer_cue and not renderer.options.json_schema
+            else _TOKENS_AFTER_THINKING,
+            -(-whole // 4),
+        )
         cue_tokens = sum(len(renderer.cue_ids(text)) for text in self._state.cues)
         in_span = renderer.options.max_thinking_tokens or self._tokens
         return TokenLimits(min(in_budget, in_context), min(in_budget, in_context - cue_tokens) - reserve, in_span)
@@ -35,10 +41,26 @@ class Budget:
         renderer, trace = self._renderer, trace.then(Segment("", begun)) if begun else trace
         context, messages = renderer.context(trace), renderer.messages(trace)
         # A model that has just seen an image's markup in mid-reply goes on to write some.
-        banned = renderer.family.markup_ids if context and renderer.pictures and trace.looks else ()
-        return Request(
-            context, self.limits(trace).in_all, replace(self._sampling(trace), banned=banned), None, messages
+        banned = (
+            renderer.family.markup_ids
+            if context and renderer.pictures and any(look.place != "prompt" for look in trace.looks)
+            else ()
         )
+        contrast = Contrast(renderer.without_images.context(trace), self._contrast) if self._contrast else None
+        options, penalties = (
+            renderer.options,
+            (renderer.options.presence_penalty or 0.0, renderer.options.frequency_penalty or 0.0),
+        )
+        sampling = replace(
+            self._sampling(trace),
+            banned=banned,
+            presence_penalty=penalties[0],
+            frequency_penalty=penalties[1],
+            written=tuple(trace.token_ids) if any(penalties) else (),
+            json_schema=None if self._state.awaits_cue else options.json_schema,
+            logprobs=options.logprobs,
+        )
+        return Request(context, self.limits(trace).in_all, sampling, messages=messages, contrast=contrast)
 
     def _sampling(self, trace: Trace) -> Sampling:
         renderer, options = self._renderer, self._renderer.options

@@ -1,5 +1,6 @@
 """Making a look: its bridge, and what of the image it shows."""
 
+import math
 from dataclasses import replace
 
 import torch
@@ -7,11 +8,26 @@ import torch
 from tvc.core.context import View
 from tvc.core.trace import Look, Segment, Trace
 from tvc.engine.coroutines import Coroutine
-from tvc.engine.protocol import Engine, Probe, observe
+from tvc.engine.protocol import Capabilities, Engine, Probe, observe
+from tvc.inference.reading import find_reading
 from tvc.models.renderer import Renderer
 from tvc.policy import Policy
-from tvc.policy.selection import ATTENTION_TOKENS, Cells, Scene
+from tvc.policy.selection import ATTENTION_TOKENS, Cells
+from tvc.policy.spec import PRESETS
 from tvc.policy.triggers import Trigger
+
+_FAR_OVER_BUDGET = 9  # times the pixels that the budget shows
+_PIXELS_A_TILE = 512**2
+
+
+def settle(capabilities: Capabilities, renderer: Renderer, policy: Policy) -> tuple[Renderer, Policy]:
+    """The policy that this problem gets, and the renderer with its budget."""
+    budget = policy.budget or renderer.options.max_image_tokens
+    if policy.large == "zoom" and capabilities.observes:
+        shown = _PIXELS_A_TILE * budget / renderer.family.tile_tokens if budget else math.inf
+        if any(each.is_page or max(each.size) ** 2 >= _FAR_OVER_BUDGET * shown for each in renderer.pictures):
+            policy = replace(PRESETS["zoom"], budget=policy.budget, contrast=policy.contrast)
+    return renderer.under(policy), policy
 
 
 def make_look(
@@ -20,7 +36,8 @@ def make_look(
     """None if the attention that its selector needs would not fit the context."""
     selector, views, cells = policy.selector, renderer.first_views, []
     attention = (yield from _recent_attention(engine, renderer, trace, views)) if selector.needs_attention else None
-    if attention == []:
+    heat = (yield from find_reading(engine, renderer, trace)) if selector.needs_heat else ()
+    if attention == [] or heat is None:
         return None
     for index, view in enumerate(views if selector.needs_cells else ()):
         grid, features = renderer.family.grid(view), engine.cells(view)[:, : renderer.family.text_config.hidden_size]
@@ -28,21 +45,16 @@ def make_look(
         cells.append(
             Cells(features.to(torch.float32, copy=True), shape, attention[index] if attention else None, trace.text)
         )
-    return renderer.look(policy, trace, trigger, policy.views(Scene(renderer.sizes, trace.text, cells)))
+    return renderer.look(policy, trace, trigger, policy.views(renderer.scene(trace, cells=cells, heat=heat)))
 
 
 def _recent_attention(
     engine: Engine, renderer: Renderer, trace: Trace, views: list[View]
 ) -> Coroutine[list[torch.Tensor]]:
-    """On the prompt's whole images, which are put back for this if a move has taken them away."""
-    parts = tuple(
-        replace(part, place="append") if isinstance(part, Look) and part.place == "move" else part
-        for part in trace.parts
-    )
-    context = renderer.context(Trace(parts))
+    context = renderer.context_with_first_views(trace)
     if renderer.family.count_tokens(context) > engine.context_length:
         return []
-    last = trace.parts[-1]
+    last = trace.parts[-1] if trace.parts else None
     tokens = max(1, min(ATTENTION_TOKENS, len(last.ids) if isinstance(last, Segment) else 0))
     observation = yield from observe(engine, context, Probe(tokens, (range(tokens),)))
     sizes = [renderer.family.grid(view).cells for view in views]

@@ -3,15 +3,18 @@
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from copy import copy
 from functools import cached_property
 from typing import Any, overload
 
 from tvc.core.errors import InputError
+from tvc.core.messages import Messages, is_conversation, read_messages
 from tvc.core.problem import Images, Problem
-from tvc.core.trace import Trace
+from tvc.core.trace import NEW_REPLY, Trace
 from tvc.engine.coroutines import Coroutine, gather, run
-from tvc.engine.devices import choose_device, default_model, settle_dtype, start_engine
+from tvc.engine.devices import choose_device, default_models, settle_dtype, start_engine
 from tvc.engine.protocol import Capabilities, Engine
+from tvc.inference.looking import settle
 from tvc.inference.reasoner import Event, Reasoner
 from tvc.models.checkpoint import Checkpoint, find_checkpoint
 from tvc.models.family import open_family
@@ -27,13 +30,14 @@ class Model:
     """
 
     capabilities = Capabilities()  # its engine's, known before that has started
+    _renderer_class: Any = Renderer
 
     def __init__(self, options: ModelOptions, checkpoint: Checkpoint | None = None) -> None:
         """Reads all but the weights, so that a bad prompt is refused before they are loaded."""
         self.options = options
         self.device = choose_device(options.device)
         self.family = open_family(
-            checkpoint or find_checkpoint(options.model or default_model(self.device)), options.thinking
+            checkpoint or find_checkpoint(options.model or default_models(self.device)[0]), options.thinking
         )
         self.name = self.family.checkpoint.name
         self.trained, self.opens_thinking = self.family.trained, self.family.chat.opens_thinking
@@ -47,8 +51,8 @@ class Model:
     @overload
     def ask(
         self,
-        images: Images,
-        question: str,
+        images: Images | Messages,
+        question: str | None = None,
         *,
         policy: str | Policy = ...,
         samples: None = ...,
@@ -57,26 +61,35 @@ class Model:
 
     @overload
     def ask(
-        self, images: Images, question: str, *, policy: str | Policy = ..., samples: int, **options: Any
+        self,
+        images: Images | Messages,
+        question: str | None = None,
+        *,
+        policy: str | Policy = ...,
+        samples: int,
+        **options: Any,
     ) -> list[Trace]: ...
 
     def ask(
         self,
-        images: Images,
-        question: str,
+        images: Images | Messages,
+        question: str | None = None,
         *,
         policy: str | Policy = "auto",
         samples: int | None = None,
         **options: Any,
     ) -> Trace | list[Trace]:
-        """Answer a question about one image, several, or `None`. With `samples`, returns a list of that many."""
+        """Answer a question about one image, several, or `None`; or OpenAI-style messages, given alone.
+
+        With `samples`, returns a list of that many.
+        """
         count = 1 if samples is None else samples
-        traces = self.ask_many([Problem(question, images)], policy=policy, samples=count, **options)
+        traces = self.ask_many([_as_problem((images, question))], policy=policy, samples=count, **options)
         return traces[0] if samples is None else traces
 
     def ask_many(
         self,
-        problems: Iterable[Problem | tuple[Images, str]],
+        problems: Iterable[Problem | tuple[Images, str] | Messages],
         *,
         policy: str | Policy = "auto",
         samples: int = 1,
@@ -89,7 +102,7 @@ class Model:
         renderers: deque[Renderer] = deque()
         for index, problem in enumerate(problems):
             try:
-                renderers.append(self.renderer(_as_problem(problem), settings))
+                renderers.append(self.renderer(_as_problem(problem), settings, chosen))
             except InputError as error:
                 raise (InputError(f"Problem {index}: {error}") if len(problems) > 1 else error) from None
 
@@ -101,11 +114,11 @@ class Model:
         return run(gather(jobs(), self.engine.max_batch), self.engine.step)
 
     def stream(
-        self, images: Images, question: str, *, policy: str | Policy = "auto", **options: Any
+        self, images: Images | Messages, question: str | None = None, *, policy: str | Policy = "auto", **options: Any
     ) -> Iterator[Event | Trace]:
         """Yields text as it is written, each `Look` and `Cue` where it happens, and last the whole `Trace`."""
         chosen = self.policy(policy)
-        renderer = self.renderer(Problem(question, images), self.settle(options))
+        renderer = self.renderer(_as_problem((images, question)), self.settle(options), chosen)
         events: deque[Event | Trace] = deque()
         reasoner = Reasoner(self.engine, renderer, chosen, emit=events.append)
 
@@ -149,6 +162,17 @@ class Model:
         """A policy under which this model does look back, to compare with `none`."""
         return "auto" if self.trained and not self.trained.plain else "periodic"
 
+    def with_thinking(self, wanted: bool) -> "Model":
+        """The same weights and engine, with the chat template's switch set."""
+        if wanted == self.opens_thinking:
+            return self
+        self.capabilities.check_continues("Switching thinking")
+        _ = self.engine
+        switched = copy(self)
+        switched.family = copy(self.family)
+        switched.family.chat, switched.opens_thinking = self.family.chat.switched("on" if wanted else "off"), wanted
+        return switched
+
     def warm_up(self) -> None:
         """Load the weights and the kernels, which would otherwise hold up the first question."""
         self.ask(None, "?", policy="none", max_new_tokens=2)
@@ -163,9 +187,13 @@ class Model:
     def check(self, policy: Policy) -> Policy:
         """Raises unless the engine can honour the policy."""
         engine = self.capabilities
+        if policy.contrast and not engine.observes:
+            raise InputError("contrast needs the model's logits for two contexts; run the model locally.")
+        if policy.budget and engine.only_messages:
+            raise InputError("This server does not say how it counts an image's tokens; leave out the budget.")
         if not policy.can_look:
             return policy
-        if policy.place != "turn":
+        if policy.place not in NEW_REPLY:
             engine.check_continues(f"place={policy.place} (unlike place=turn)")
         for trigger in policy.when:
             if trigger.signals and not engine.observes:
@@ -176,6 +204,10 @@ class Model:
                 engine.check_continues(f"Counting tokens for when={trigger}")
         if policy.selector.needs_cells and not engine.observes:
             raise InputError(f"select={policy.select} needs the image's features; run the model locally, or use pool.")
+        if policy.selector.needs_heat and not engine.observes:
+            raise InputError(
+                f"select={policy.select} watches the model from inside; run it locally, or use fixed crops."
+            )
         return policy
 
     def settle(self, keywords: dict[str, Any]) -> Options:
@@ -192,13 +224,19 @@ class Model:
             defaults |= self.family.published_sampling() if options.temperature is None else {}
         if options.prompt == "describe" or options.max_thinking_tokens:
             self.capabilities.check_continues("Cueing an answer (--prompt describe, --max-thinking-tokens)")
+        if (options.json_schema or options.logprobs is not None) and not self.capabilities.observes:
+            raise InputError("A JSON schema and logprobs need the model's logits; run the model locally.")
         if options.max_image_tokens and self.capabilities.only_messages:
             raise InputError("This server does not say how it counts an image's tokens; leave out --max-image-tokens.")
         return options.with_defaults(**defaults)
 
-    def renderer(self, problem: Problem, options: Options) -> Renderer:
-        renderer = Renderer(self.family, problem, options)
-        renderer.check_fits(self.engine.context_length if "engine" in vars(self) else self.family.context_length)
+    def renderer(self, problem: Problem, options: Options, policy: Policy | None = None) -> Renderer:
+        """With a `policy`, the problem is known to fit under it."""
+        renderer = self._renderer_class(vars(self).get("family"), problem, options)
+        if policy:
+            settle(self.capabilities, renderer, policy)[0].check_fits(
+                self.engine.context_length if "engine" in vars(self) else self.family.context_length
+            )
         return renderer
 
     def _spares_tiles(self, device: str) -> bool:
@@ -207,9 +245,13 @@ class Model:
         return type(self.family).enlarges and (frugal or self.options.enlarge == "off")
 
 
-def _as_problem(problem: Problem | tuple[Images, str]) -> Problem:
+def _as_problem(problem: Any) -> Problem:
     if isinstance(problem, Problem):
         return problem
+    if is_conversation(messages := problem[0] if isinstance(problem, tuple) and problem[1:] == (None,) else problem):
+        return read_messages(messages)
     if not isinstance(problem, tuple | list) or len(problem) != 2:
         raise InputError(f"A problem is a tvc.Problem or a pair (images, question), not {type(problem).__name__}.")
+    if problem[1] is None:
+        raise InputError("The question is missing; give it after the images, or give a list of messages alone.")
     return Problem(problem[1], problem[0])

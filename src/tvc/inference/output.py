@@ -75,7 +75,12 @@ class OutputProcessor:
         ids = (*begun, *arrived)[:kept]
         unfinished_character = chat.decode(ids)[len(text) :]
         self._emit(unfinished_character)
-        return Segment(text + unfinished_character, ids, ended=ending or "look"), trigger
+        return Segment(
+            text + unfinished_character,
+            ids,
+            ended=ending or "look",
+            logprobs=tuple(continuation.logprobs[: max(0, kept - len(begun))]),
+        ), trigger
 
     def _starts_another_question(self, text: str, piece: str) -> bool:
         """Cued with a question, a small model goes on to invent more of them."""

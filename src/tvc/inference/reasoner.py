@@ -10,12 +10,14 @@ from tvc.core.trace import Cue, FinishReason, Look, Part, Trace, follow
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Continuation, Engine
 from tvc.inference.budget import Budget
-from tvc.inference.looking import make_look
+from tvc.inference.looking import make_look, settle
 from tvc.inference.output import OutputProcessor, TokenLimits
 from tvc.models.renderer import Renderer
 from tvc.policy import Policy
 from tvc.policy.look_scheduler import LookScheduler
 from tvc.policy.triggers import Trigger
+
+_JSON_CUE = "\nThe answer as JSON: "
 
 Event = str | Look | Cue
 
@@ -35,21 +37,31 @@ class Reasoner:
         sample: int = 0,
         emit: Callable[[Event], None] = _ignore,
     ) -> None:
+        renderer, policy = settle(engine.capabilities, renderer, policy)
         self._engine, self._renderer, self._emit = engine, renderer, emit
         self._policy = replace(policy, select=deepcopy(policy.select))  # a user's own may keep state
         self._chat = None if engine.capabilities.only_messages else renderer.family.chat
         self._state = self._new_state()
         self._looks = LookScheduler(policy, self._state)
         self._output = OutputProcessor(self._chat, self._state, self._looks, emit)
-        self._budget = Budget(renderer, self._state, engine, sample)
+        self._budget = Budget(renderer, self._state, engine, sample, policy.contrast)
+        self.has_restarted = False  # by the last look, so that all before it was a draft
         if not renderer.pictures:
             self._looks.give_up("there is no image to look at")
 
     def run(self, earlier: tuple[Part, ...] = (), begun: tuple[int, ...] = ()) -> Coroutine[Trace]:
         """To finish a response that was cut, give its whole parts and the tokens of the segment that it had begun."""
-        trace = Trace(earlier, self._renderer.prompt_tokens, opens_thinking=self._renderer.opens_thinking)
+        renderer = self._renderer
+        trace = Trace(
+            earlier,
+            renderer.prompt_tokens,
+            opens_thinking=renderer.opens_thinking,
+            prompt_image_tokens=renderer.prompt_image_tokens,
+        )
         for part in earlier:
             follow(self._state, part)
+        if trigger := self._looks.at_start():
+            trace = yield from self._look(trace, trigger)
         while True:
             # Reason until a trigger fires. After a look that moves the image, this is the paper's cache reset.
             trace, ending, trigger = yield from self._write(trace, begun)
@@ -60,22 +72,43 @@ class Reasoner:
                 trace = cued
             else:  # reasoning that had to be cut is reported as such, even though an answer followed
                 reason = ending if trace.finish_reason == "stop" else trace.finish_reason
-                return replace(trace, finish_reason=reason, no_look_reason=self._looks.why_no_look())
+                # Copies, since features are kept for as long as the pictures themselves are.
+                pictures = tuple(map(replace, renderer.pictures)) if trace.looks else ()
+                return replace(trace, finish_reason=reason, no_look_reason=self._looks.why_no_look(), pictures=pictures)
+
+    @property
+    def may_restart(self) -> bool:
+        """Whether what is being written could yet turn out to be a draft."""
+        return self._looks.may_restart
+
+    @property
+    def will_be_cued(self) -> bool:
+        """Whether what is being written only leads up to a cued answer."""
+        return self._state.answer_cue is not None and not self._state.cued
 
     def halt(self) -> None:
         """End the response with the token that is being emitted."""
         self._state.finish()
 
     def _new_state(self) -> ReplyState:
-        return ReplyState(self._renderer.opens_thinking, self._renderer.wording.answer_cue)
+        """A schema holds only the answer. A reply that thinks or may look is first written freely, and then cued."""
+        renderer, forced = (
+            self._renderer,
+            any(not (each.before_reply or each.is_models_call) for each in self._policy.when),
+        )
+        may_look = self._policy.can_look and (forced or bool(renderer.options.json_schema and renderer.family.trained))
+        reasons_first = renderer.options.json_schema and (renderer.opens_thinking or may_look)
+        return ReplyState(
+            renderer.opens_thinking, renderer.wording.answer_cue or (_JSON_CUE if reasons_first else None)
+        )
 
     def _write(self, trace: Trace, begun: tuple[int, ...]) -> Coroutine[tuple[Trace, Any, Trigger | None]]:
         limits = self._budget.limits(trace)
         with self._engine.generate(self._budget.request(trace, begun), self._looks.signals) as continuation:
-            if self._looks.needs_draft and not trace.parts:
+            if self._looks.needs_draft and not trace.completion_tokens:
                 yield from self._draft(continuation, limits)
             segment, trigger = yield from self._output.read(continuation, limits, begun)
-        if continuation.usage and not trace.parts:
+        if continuation.usage and not trace.completion_tokens:
             trace = replace(trace, prompt_tokens=continuation.usage.get("prompt_tokens") or 0)
         return trace.then(segment), segment.ended, trigger
 
@@ -94,6 +127,7 @@ class Reasoner:
             self._looks.give_up(f"{trigger} fired at token {trace.completion_tokens}, but there was no room to go on")
             return trace
         self._looks.looked()
+        self.has_restarted = trace.is_restarted_by(look)
         return self._insert(trace, look)
 
     def _cue(self, trace: Trace, ending: FinishReason) -> Trace | None:

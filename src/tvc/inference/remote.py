@@ -5,7 +5,6 @@ from functools import partial
 from typing import Any
 
 from tvc.core.errors import InputError
-from tvc.core.problem import Problem
 from tvc.engine.remote import tokens
 from tvc.engine.remote.chat import chat
 from tvc.engine.remote.engine import DEFAULT_MAX_BATCH, RemoteEngine
@@ -14,8 +13,7 @@ from tvc.inference.model import Model
 from tvc.inference.remote_renderers import MessagesRenderer, ShrinkingRenderer
 from tvc.models.checkpoint import find_checkpoint
 from tvc.models.family import Family, open_family
-from tvc.models.renderer import Renderer
-from tvc.options import ModelOptions, Options
+from tvc.options import ModelOptions
 from tvc.policy import parse_policy
 
 _CHAT_AUTO = "when=bridge,place=turn,pool=1"
@@ -37,6 +35,7 @@ class RemoteModel(Model):
             self.trained, self.opens_thinking, self.auto = None, False, parse_policy(_CHAT_AUTO)
             route, length = partial(chat, server), sys.maxsize  # only the server can tell what fits
         self.engine = RemoteEngine(route, server.explain, length, options.max_batch or DEFAULT_MAX_BATCH, only_messages)
+        self._renderer_class = MessagesRenderer if only_messages else ShrinkingRenderer
         self.capabilities = self.engine.capabilities
         if options.thinking != "auto":
             self.capabilities.check_continues("--thinking")
@@ -56,12 +55,6 @@ class RemoteModel(Model):
 
     def warm_up(self) -> None:
         """A hosted API would charge for it."""
-
-    def renderer(self, problem: Problem, options: Options) -> Renderer:
-        kind: Any = MessagesRenderer if self._kind == "chat" else ShrinkingRenderer
-        renderer = kind(vars(self).get("family"), problem, options)
-        renderer.check_fits(self.engine.context_length)
-        return renderer
 
     def _token_family(self) -> Family:
         """The tokenizer, template and processor for a server that takes token ids. The error says why there is none."""

@@ -67,6 +67,7 @@ class MessagesRenderer(ShrinkingRenderer):
     """For a chat API, which keeps its tokenizer and its template to itself. There is no family, and no context."""
 
     opens_thinking = False
+    tile_tokens = prompt_image_tokens = None
 
     def context(self, trace: Trace) -> Context:
         return ()
@@ -78,11 +79,12 @@ class MessagesRenderer(ShrinkingRenderer):
         """Only the server can tell."""
 
     def messages(self, trace: Trace) -> tuple[Message, ...]:
-        views, messages = iter(self.first_views), []
-        for turn in self.turns:
+        turns, shown, parts = self.asked_afresh(trace)
+        views, messages = iter(shown), []
+        for turn in turns:
             first, *rest = turn.around_images()
             messages.append(Message(turn.role, (first, *(part for text in rest for part in (next(views), text)))))
-        for part in trace.parts:
+        for part in parts:
             if isinstance(part, Look):
                 messages.append(Message("user", (part.bridge, *map(self.view, part.views))))
             else:  # templates drop earlier thinking, so one that a look interrupted is sent as plain text

@@ -3,6 +3,7 @@
 import re
 import uuid
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -116,6 +117,13 @@ class Chat:
         self.thinking = thinking
         if thinking != "auto" and self.opens_thinking != (thinking == "on"):
             raise InputError(f"This model's chat template cannot turn thinking {thinking}; leave out --thinking.")
+
+    def switched(self, thinking: Switch) -> "Chat":
+        other = copy(self)
+        for rendered in ("opens_thinking", "around_reply"):
+            vars(other).pop(rendered, None)
+        other.choose_thinking(thinking)
+        return other
 
     @cached_property
     def opens_thinking(self) -> bool:

@@ -4,6 +4,7 @@ import json
 import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -75,6 +76,7 @@ class Family(ABC):
     cells_see_ahead = False  # whether attention within an image runs both ways
     enlarges = False  # whether, without a budget, an image gets more tiles than its pixels fill
     fits_float16 = True  # whether its activations do
+    tile_tokens = 256  # of a coarse first view, and of a crop
     image_token_id: int
     placeholder_ids: tuple[int, ...]  # stand for features, so they are never sampled
 
@@ -114,6 +116,13 @@ class Family(ABC):
         """What the connector takes in, for all of an image's tiles or some."""
         with sdpa_kernel(ATTENTION_BACKENDS):
             return self.run_encoder(encoder, pixels, grid)
+
+    def encode_together(
+        self, encoder: torch.nn.Module, pixels: list[torch.Tensor], grids: list[Grid]
+    ) -> list[torch.Tensor]:
+        """`encode` for several images. A GPU is idle with one."""
+        tiles = self.encode(encoder, torch.cat(pixels), grids[0])
+        return list(tiles.split([len(each) for each in pixels]))
 
     def connect(self, connector: torch.nn.Module, encoded: torch.Tensor) -> torch.Tensor:
         """[..., D] features, cell by cell. Maps that are added after the first layers widen them, D at a time."""
@@ -158,6 +167,11 @@ class Family(ABC):
 
     def count_tokens(self, context: Context) -> int:
         return sum(len(self.image_ids(part) if isinstance(part, View) else part) for part in context)
+
+    def count_weights(self) -> int:
+        """Without reading any."""
+        with torch.device("meta"):
+            return AutoModelForImageTextToText.from_config(deepcopy(self.config)).num_parameters()
 
     def load_weights(self, dtype: torch.dtype | str) -> Any:
         """The `transformers` model, on the CPU."""

@@ -3,15 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 from tvc.core.context import Context, LookView, Message, Tokens, View
 from tvc.core.errors import InputError
+from tvc.core.images import Box, Picture
 from tvc.core.problem import Problem, Turn
 from tvc.core.prompts import Wording, word
-from tvc.core.trace import Cue, Look, Segment, Trace
+from tvc.core.trace import Cue, Look, Part, Segment, Trace
 from tvc.models.family import Family
 from tvc.options import Options
 from tvc.policy import Policy
+from tvc.policy.selection import Scene
 from tvc.policy.triggers import Trigger
 
 
@@ -19,7 +22,8 @@ class Renderer:
     """The contexts of one problem. The chat template only ever sees the question; a thought stays token ids."""
 
     def __init__(self, family: Family, problem: Problem, options: Options, wording: Wording | None = None) -> None:
-        self.family, self.problem, self.options, self.pictures = family, problem, options, problem.pictures()
+        self.problem = problem = problem.loaded()
+        self.family, self.options, self.pictures = family, options, problem.pictures()
         self.sizes = [picture.size for picture in self.pictures]
         describes_nothing = options.prompt == "describe" and not self.pictures
         self.wording = wording or word(problem.question, None if describes_nothing else options.prompt)
@@ -29,7 +33,55 @@ class Renderer:
         self.turns = [*problem.history, Turn("user", self.wording.message, own_images, offsets)]
         if options.system is not None and self.turns[0].role != "system":
             self.turns.insert(0, Turn("system", options.system))
-        self.first_views = [self.view(LookView(image)) for image in range(len(self.pictures))]
+        self._shown: dict[tuple[int, Box, bool], Picture] = {}  # features last as long as their picture does
+        self._budgeted: dict[int | None, Renderer] = {}
+
+    def under(self, policy: Policy) -> "Renderer":
+        """With the policy's budget for each image."""
+        budget = policy.budget or self.options.max_image_tokens
+        budget = self.tile_tokens if not budget and policy.can_look and policy.selector.starts_coarse else budget
+        if budget == self.options.max_image_tokens:
+            return self
+        if budget not in self._budgeted:
+            self._budgeted[budget] = type(self)(
+                self.family, self.problem, replace(self.options, max_image_tokens=budget), self.wording
+            )
+        return self._budgeted[budget]
+
+    @property
+    def tile_tokens(self) -> int | None:
+        return self.family.tile_tokens
+
+    @cached_property
+    def first_views(self) -> list[View]:
+        return [self.view(LookView(image)) for image in range(len(self.pictures))]
+
+    @property
+    def prompt_image_tokens(self) -> int | None:
+        return sum(self.family.grid(view).cells for view in self.first_views)
+
+    def scene(self, trace: Trace, **measured: Any) -> Scene:
+        problem = self.problem
+        return Scene(
+            self.sizes,
+            trace.text,
+            question=problem.question,
+            boxes=problem.boxes,
+            tile_tokens=self.tile_tokens,
+            **measured,
+        )
+
+    def asked_afresh(self, trace: Trace) -> tuple[list[Turn], list[View], tuple[Part, ...]]:
+        """The turns, their views and the reply so far. A look in the prompt follows the question's last image."""
+        looks = {
+            index: part for index, part in enumerate(trace.parts) if isinstance(part, Look) and part.place == "prompt"
+        }
+        more = [self.view(view) for look in looks.values() for view in look.views if self.pictures]
+        *earlier, last = self.turns
+        last = replace(
+            last, images=last.images + len(more), image_offsets=last.image_offsets + last.image_offsets[-1:] * len(more)
+        )
+        return [*earlier, last], self.first_views + more, trace.parts[max(looks, default=-1) + 1 :]
 
     @cached_property
     def prompt(self) -> Context:
@@ -54,10 +106,14 @@ class Renderer:
 
     def context(self, trace: Trace) -> Context:
         """The prompt and then the trace. A move deletes every copy of the images that stands before it."""
-        moves = [index for index, part in enumerate(trace.parts) if isinstance(part, Look) and part.place == "move"]
+        turns, views, parts = self.asked_afresh(trace)
+        moves = [index for index, part in enumerate(parts) if isinstance(part, Look) and part.place == "move"]
         first_shown = max(moves, default=0)
-        context = list(self.without_images.prompt if moves else self.prompt)
-        for index, part in enumerate(trace.parts):
+        prompt = (
+            self.prompt if len(views) == len(self.pictures) else self._splice(self.family.chat.opening(turns), views)
+        )
+        context = list(self.without_images.prompt if moves else prompt)
+        for index, part in enumerate(parts):
             if isinstance(part, Segment):
                 context.append(part.ids or self.family.chat.encode(self.family.chat.escape(part.text)))
             elif isinstance(part, Cue):
@@ -67,6 +123,14 @@ class Renderer:
                 context += self._look(part, list(map(self.view, shown)))
         return tuple(context)
 
+    def context_with_first_views(self, trace: Trace) -> Context:
+        """To measure attention on the prompt's images, they are put back if a move has taken them away."""
+        moved = (
+            replace(part, place="append") if isinstance(part, Look) and part.place == "move" else part
+            for part in trace.parts
+        )
+        return self.context(Trace(tuple(moved)))
+
     def messages(self, trace: Trace) -> tuple[Message, ...]:
         """For a server that takes these in place of a context."""
         return ()
@@ -75,9 +139,10 @@ class Renderer:
         return self.family.count_tokens(self.context(trace))
 
     def view(self, wanted: LookView) -> View:
-        picture = self.pictures[wanted.image].crop(wanted.box)
-        budget = wanted.budget or self.options.max_image_tokens
-        return View(picture.blank() if wanted.blank else picture, budget, wanted.pool, wanted.cells, wanted)
+        if (key := (wanted.image, wanted.box, wanted.blank)) not in self._shown:
+            picture = self.pictures[wanted.image].crop(wanted.box)
+            self._shown[key] = picture.blank() if wanted.blank else picture
+        return View(self._shown[key], wanted.budget or self.options.max_image_tokens, wanted.pool, wanted.cells, wanted)
 
     def look(self, policy: Policy, trace: Trace, trigger: Trigger, views: Sequence[LookView]) -> Look:
         """The look that shows `views` at the end of the trace."""
@@ -87,7 +152,7 @@ class Renderer:
             place=policy.place,
             pool=policy.pool,
             show=policy.show,
-            bridge="" if trigger.is_models_call else policy.bridge_text,
+            bridge="" if trigger.is_models_call or policy.place == "prompt" else policy.bridge_text,
             trigger=str(trigger),
             image_tokens=None if None in counts else sum(filter(None, counts)),
             select=str(policy.select) if policy.selector is policy.select else None,
@@ -111,7 +176,6 @@ class Renderer:
         """The same question, asked with no image. In its contexts a look keeps only its bridge."""
         history = [replace(turn, images=0) for turn in self.problem.history]
         return type(self)(self.family, Problem(self.problem.question or "?", None, history), self.options, self.wording)
-        return type(self)(self.family, self.question, (), self.options, history)
 
     def _count_cells(self, view: View) -> int | None:
         return self.family.grid(view).cells

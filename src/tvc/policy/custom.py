@@ -35,6 +35,7 @@ class Custom:
             "signals",
             "needs_attention",
             "needs_cells",
+            "needs_heat",
         ):
             if hasattr(target, name):
                 setattr(self, name, getattr(target, name))
@@ -49,6 +50,13 @@ class Custom:
 
         members = [pair for pair in inspect.getmembers(self._target) if not pair[0].startswith("__")]
         return Hasher.hash([(name, _spelt_out(member)) for name, member in members])[:8]
+
+    @property
+    def label(self) -> str:
+        own = [
+            f"{name}={value!r:.20}" for name, value in getattr(self._target, "__dict__", {}).items() if name[0] != "_"
+        ]
+        return f"{type(self._target).__name__}({', '.join(own)})"
 
     def __str__(self) -> str:
         return self._name

@@ -7,6 +7,7 @@ from tvc.core.answers import ANSWER_MARKER
 from tvc.core.context import SHARE_TOKENS, Signal
 from tvc.core.reply import ReplyState
 from tvc.core.sentences import between_sentences, ends_sentence, open_block
+from tvc.core.trace import NEW_REPLY
 from tvc.policy.spec import Policy
 from tvc.policy.triggers import REFLECTION_MARKER, Progress, Trigger
 
@@ -24,6 +25,7 @@ class LookScheduler:
         self._judges_sentences = any(trigger.judges_sentences for trigger in self._triggers)
         self.progress = Progress(bridge=policy.bridge_text)
         self._due: Trigger | None = None
+        self._spent: Trigger | None = None  # only the first whole reply gets its look
         self._due_at = 0
         self._answer_at: int | None = None  # where in `progress.text` the answer was last announced
         self._answer_token = 0
@@ -39,6 +41,17 @@ class LookScheduler:
     def signals(self) -> frozenset[Signal]:
         """What the engine must measure."""
         return frozenset(signal for trigger in self._triggers for signal in trigger.signals)
+
+    @property
+    def may_restart(self) -> bool:
+        anywhere = self._policy.place in NEW_REPLY
+        return any(
+            not each.before_reply and (anywhere or not (each.waits_for_sentence or each.is_models_call))
+            for each in self._triggers
+        )
+
+    def at_start(self) -> Trigger | None:
+        return next((trigger for trigger in self._triggers if trigger.before_reply), None)
 
     def before(self, piece: str) -> Trigger | None:
         """The trigger whose look falls just before a token that would add `piece`."""
@@ -77,21 +90,19 @@ class LookScheduler:
     def at_end(self) -> Trigger | None:
         """The trigger whose look follows the finished reply."""
         self.progress.piece, self.progress.ended = "", True
-        trigger = self._poll()
+        self._spent = self._poll()
         self.progress.ended = False
-        if trigger:  # only the first whole reply gets one
-            self._triggers = tuple(other for other in self._triggers if other is not trigger)
-        return trigger
+        return self._spent
 
     def looked(self) -> None:
         progress = self.progress
-        self._block = "" if self._policy.place == "turn" else open_block(self._block + progress.text)
+        self._block = "" if self._policy.place in NEW_REPLY else open_block(self._block + progress.text)
         progress.looks += 1
         progress.since_look, progress.text, progress.piece = 0, "", ""
         progress.margins, progress.image_shares, self._sentence_start = [], [], 0
         self._due = self._answer_at = None
-        if progress.looks >= self._policy.max_looks:
-            self._triggers = ()
+        may_go_on = progress.looks < self._policy.max_looks
+        self._triggers = tuple(each for each in self._triggers if may_go_on and each is not self._spent)
 
     def give_up(self, reason: str) -> None:
         self._triggers, self._due, self._gave_up = (), None, reason

@@ -10,9 +10,11 @@ from tvc.core.context import LookView
 from tvc.core.errors import InputError
 
 if TYPE_CHECKING:
+    import numpy as np
     import torch
 
 ATTENTION_TOKENS = 32  # the recent reasoning, whose attention a compressor may ask for
+HEAT_SIDE = 32
 
 
 @dataclass(frozen=True)
@@ -32,11 +34,17 @@ class Scene:
     sizes: Sequence[tuple[int, int]]  # each image's width and height in pixels
     text: str  # the response so far
     cells: Sequence[Cells] = ()  # of each image, if the selector needs them
+    heat: Sequence["np.ndarray"] = ()  # [32, 32] over each image: where the model is reading, if the selector needs it
+    question: str = ""
+    boxes: Sequence[LookView] = ()  # where the problem says that its answer stands
+    tile_tokens: int | None = None  # the budget of one tile of this model
 
 
 class Selector:
     needs_cells = False
     needs_attention = False  # on those cells
+    needs_heat = False
+    starts_coarse = False  # without a budget, each image is first shown as one tile
 
     def views(self, scene: Scene) -> Iterable[LookView]:
         raise NotImplementedError

@@ -3,16 +3,19 @@
 import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, get_args
+from dataclasses import InitVar, dataclass, field, replace
+from typing import Any, Literal, get_args
 
-from tvc.core.checks import check_count, check_text
+from more_itertools import flatten
+
+from tvc.core.checks import check_count, check_number, check_text, is_box
 from tvc.core.context import LookView
 from tvc.core.errors import InputError, unknown
 from tvc.core.trace import Place, Show
+from tvc.policy.crops import MAX_CROPS, Anywhere, Boxes, Crops, Fixed, Zoom
 from tvc.policy.custom import CLASS_NAME, Custom, CustomCompressor, CustomSelector, CustomTrigger, instantiate
 from tvc.policy.selection import Attended, Diverse, Pool, Scene, Selector
-from tvc.policy.triggers import Answer, Attention, Bridge, Every, Margin, Midpoint, Reflection, Trigger
+from tvc.policy.triggers import Answer, Attention, Bridge, Every, Margin, Midpoint, Reflection, Start, Trigger
 
 MAX_POOL = 256
 MAX_SPEC_CHARACTERS = 4096
@@ -23,6 +26,9 @@ _USER_BRIDGE = "Look at the image again, then continue:"
 
 @dataclass(frozen=True, kw_only=True)
 class Policy:
+    """`Policy("paper,max_looks=2")`, or its keys as keywords: strings as on the command line, or objects."""
+
+    spec: InitVar[str | None] = field(default=None, kw_only=False)
     when: tuple[Trigger, ...] = ()
     place: Place = "append"
     pool: int = 4
@@ -30,9 +36,18 @@ class Policy:
     max_looks: int = 4
     bridge: str | None = None
     select: Selector | None = None
+    budget: int | None = None  # this policy's `max_image_tokens`
+    contrast: float = 0.0  # the weight against the prediction without images
+    large: Literal["same", "zoom"] = "same"  # what a document, or a picture far over its budget, gets
 
-    def __post_init__(self) -> None:
-        when = self.when if isinstance(self.when, tuple | list) else (self.when,)
+    def __post_init__(self, spec: str | None) -> None:
+        for name, value in vars(parse_policy(spec)).items() if spec is not None else ():
+            if getattr(self, name) == getattr(Policy, name):  # not given
+                object.__setattr__(self, name, value)
+        when: Any = self.when if isinstance(self.when, tuple | list) else (self.when,)
+        when = flatten(parse_policy(f"none,when={each}").when if isinstance(each, str) else [each] for each in when)
+        if isinstance(self.select, str):
+            object.__setattr__(self, "select", parse_policy(f"none,select={self.select}").select)
         object.__setattr__(self, "when", tuple(each if _is_ours(each) else CustomTrigger(each) for each in when))
         if self.select is not None:
             kind: Any = CustomSelector if hasattr(self.select, "views") else CustomCompressor
@@ -42,11 +57,17 @@ class Policy:
             if value not in allowed:
                 raise unknown(name, value, allowed)
         check_count("pool", self.pool, 1, MAX_POOL)
+        if self.large not in ("same", "zoom"):
+            raise unknown("value of large", self.large, ["same", "zoom"])
+        check_count("budget", self.budget, 1, 10**9)
+        check_number("contrast", self.contrast, 0, 100)
         check_count("max_looks", self.max_looks, 0)
         if self.place == "move" and self.show != "image":
             raise InputError(f"show={self.show} with place=move would delete the image; add place=append.")
         if self.bridge is not None:
             check_text("bridge", self.bridge)
+        if self.place == "prompt" and self.bridge and self.bridge != _OWN_BRIDGE and Bridge() not in self.when:
+            raise InputError("place=prompt shows its views beside the question, with no bridge; leave that out.")
         if not self.bridge_text and Bridge() in self.when:
             raise InputError("when=bridge waits for the model to write the bridge; give a bridge that is not empty.")
 
@@ -75,14 +96,28 @@ class Policy:
         parts: list[object] = [*self.when, self.select]
         return " ".join([str(self), *(part.fingerprint for part in parts if isinstance(part, Custom))])
 
+    @property
+    def label(self) -> str:
+        """For a table: with a user's own objects, only the keys that were set, and those objects' arguments."""
+        if self.identity == str(self):
+            return str(self)
+        shown = vars(self) | {"when": "+".join(getattr(each, "label", str(each)) for each in self.when)}
+        shown |= {
+            "select": getattr(self.select, "label", self.select),
+            "pool": Policy.pool if self.select else self.pool,
+        }
+        return ",".join(f"{name}={value}" for name, value in shown.items() if value != getattr(Policy, name))
+
     def __str__(self) -> str:
         """Every setting spelt out, so that the string keeps its meaning if a preset changes."""
+        extras = {"budget": self.budget, "contrast": float(self.contrast), "large": self.large.replace("same", "")}
+        more = "".join(f",{name}={value}" for name, value in extras.items() if value)
         if not self.can_look:
-            return "none"
+            return f"none{more}"
         kept = f"select={self.select}" if self.select else f"pool={self.pool}"
         return (
             f"none,when={'+'.join(map(str, self.when))},place={self.place},{kept},show={self.show},"
-            f"max_looks={self.max_looks},bridge={json.dumps(self.bridge_text, ensure_ascii=False)}"
+            f"max_looks={self.max_looks},bridge={json.dumps(self.bridge_text, ensure_ascii=False)}{more}"
         )
 
 
@@ -94,6 +129,8 @@ PRESETS = {
     "none": Policy(),
     "paper": Policy(when=(Midpoint(),), place="move", pool=4, max_looks=1),
     "periodic": Policy(when=(Reflection(), Every(512)), place="append", pool=4, max_looks=4),
+    "zoom": Policy(when=(Start(),), place="prompt", select=Zoom(), max_looks=1),
+    "contrast": Policy(contrast=1.0),
     # Only when the model asks: a look that is forced on it can derail its chain, even if nothing is taken away.
     "auto": Policy(when=(Bridge(),), place="append", pool=4, max_looks=4),
 }
@@ -101,6 +138,10 @@ PRESETS = {
 
 def _count(text: str) -> int | str:
     return int(text) if re.fullmatch(r"-?[0-9]{1,9}", text) else text  # `Policy` names what is wrong
+
+
+def _number(text: str) -> float | str:
+    return float(text) if re.fullmatch(r"\s*[0-9]*\.?[0-9]+(?:e-[0-9]+)?\s*", text) else text
 
 
 def _quotable(text: str) -> str:
@@ -112,12 +153,14 @@ def _quotable(text: str) -> str:
 
 def _share(text: str) -> float:
     name, _, argument = text.partition(":")
-    if not re.fullmatch(r"\s*[0-9]*\.?[0-9]+(?:e-[0-9]+)?\s*", argument) or not 0 < float(argument) <= 1:
+    if isinstance(_number(argument), str) or not 0 < float(argument) <= 1:
         raise InputError(f"{text[:80]!r} needs a number above 0 and at most 1, as in {name.strip()}:0.25.")
     return float(argument)
 
 
-_PLAIN: dict[str, Trigger] = {str(trigger): trigger for trigger in (Midpoint(), Reflection(), Bridge(), Answer())}
+_PLAIN: dict[str, Trigger] = {
+    str(trigger): trigger for trigger in (Start(), Midpoint(), Reflection(), Bridge(), Answer())
+}
 
 
 def _trigger(text: str) -> Trigger | str:
@@ -136,15 +179,27 @@ def _trigger(text: str) -> Trigger | str:
     raise unknown("trigger", text, [*_PLAIN, "every:N", "margin:X", "attention:X", "module:Class"])
 
 
+_CROPS: dict[str, type[Crops]] = {"zoom": Zoom, "random": Anywhere, "boxes": Boxes}
+
+
 def _selector(text: str) -> Selector | str | None:
     name = text.lower().partition(":")[0].strip()
     if name in ("attended", "diverse"):
         return (Attended if name == "attended" else Diverse)(_share(text))
+    if name in _CROPS:
+        count: Any = _count(argument) if (argument := text.partition(":")[2].strip()) else None
+        check_count(f"The number of crops in {text[:80]!r}", count, 1, MAX_CROPS)
+        return _CROPS[name](count)
+    if name == "fixed":
+        boxes: Any = [tuple(map(_number, box.split("/"))) for box in text.partition(":")[2].split("+")]
+        if not all(map(is_box, boxes)) or len(boxes) > MAX_CROPS:
+            raise InputError(f"{text[:80]!r} needs boxes as left/top/right/bottom in fractions, as in fixed:0/0/1/0.2.")
+        return Fixed(tuple(boxes))
     if text.lower() == "none":
         return None
     if CLASS_NAME.fullmatch(text):
         return text
-    raise unknown("compressor", text, ["attended:F", "diverse:F", "none", "module:Class"])
+    raise unknown("compressor", text, ["attended:F", "diverse:F", *_CROPS, "fixed:BOX", "none", "module:Class"])
 
 
 _READERS: dict[str, Callable[[str], Any]] = {
@@ -155,6 +210,9 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "show": str.lower,
     "max_looks": _count,
     "bridge": _quotable,
+    "budget": _count,
+    "contrast": _number,
+    "large": str.lower,
 }
 # A value runs up to the next ", key=", so that a bridge may hold commas.
 _SETTING = re.compile(r'\s*([\w-]+)\s*=\s*("(?:[^"\\]|\\.)*"|.*?)\s*(?:,(?=\s*[\w-]+\s*=)|\Z)', re.DOTALL)
@@ -201,6 +259,8 @@ def parse_policy(spec: str | Policy, auto: Policy | None = None, trusted: bool =
         overrides["when"] = tuple(imported(trigger, "fires") for trigger in overrides["when"])
     if "select" in overrides:
         overrides["select"] = imported(overrides["select"], "views", "choose")
+    if preset == "auto" and not auto and not overrides.keys() - {"budget"}:
+        overrides["large"] = "zoom"  # any other override says itself what a look is
     return replace(auto if auto and preset == "auto" else PRESETS[preset], **overrides)
 
 
@@ -211,7 +271,8 @@ def parse_policies(specs: str | Policy | Sequence[str | Policy], auto: Policy | 
         policy = parse_policy(spec, auto)
         if twin := next((name for name, other in policies.items() if other.identity == policy.identity), None):
             raise InputError(f"The policies {twin!r} and {str(spec)!r} are the same; give each once.")
-        policies[policy.identity if isinstance(spec, Policy) else spec] = policy
+        name = policy.label if isinstance(spec, Policy) else spec
+        policies[policy.identity if name in policies else name] = policy
     if not policies:
         raise InputError("There is no policy; give at least one.")
     return policies

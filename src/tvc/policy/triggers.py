@@ -7,7 +7,7 @@ from statistics import fmean
 from tvc.core.context import Signal
 
 REFLECTION_MARKER = re.compile(
-    r"(?:^|[.!?。！？\n])[\s*_#>-]*(?:(?:but|oh|no|okay|ok),? )?"
+    r"(?:^|[.!?。！？\n])[\s*_#>-]{0,40}+(?:(?:but|oh|no|okay|ok),? )?"
     r"(?:(?:wait|hmm+|alternatively|actually|hold on|on second thought"
     r"|let(?: me| us|'s|’s) (?:re-?(?:check|examine|consider|read|think|evaluate)|double[- ]check|check|verify)"
     r")(?=\W)|等等|等一下|不对|让我再)",
@@ -42,6 +42,7 @@ class Trigger:
     waits_for_sentence = True
     judges_sentences = False  # asked only when a sentence has ended, and not after each token
     counts_tokens = False
+    before_reply = False
     is_models_call = False  # the model has written the bridge, so the look adds none
     signals: tuple[Signal, ...] = ()
 
@@ -60,6 +61,17 @@ class Midpoint(Trigger):
 
     def fires(self, progress: Progress) -> bool:
         return progress.token_index == max(1, progress.draft_tokens // 2) and progress.since_look > 0
+
+
+@dataclass(frozen=True)
+class Start(Trigger):
+    """Before the reply's first token."""
+
+    before_reply = True
+    waits_for_sentence = False
+
+    def fires(self, progress: Progress) -> bool:
+        return False
 
 
 @dataclass(frozen=True)

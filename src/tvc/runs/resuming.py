@@ -1,12 +1,14 @@
 """A resumed run takes from its folder every setting that is not given, so no change of a default can strand it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tvc.core.storage import Record
-from tvc.data.source import DataPath
+from tvc.data.problems import ProblemSet
+from tvc.data.source import Data, DataOptions, DataPath
 from tvc.options import DEFAULT_MAX_NEW_TOKENS
 from tvc.policy import Policy, parse_policy
 from tvc.runs.folder import SETTINGS_FILE, WORK_FILES, read_settings
@@ -50,6 +52,15 @@ class StoredSettings:
     def options(self, kind: type[T], given: T | None) -> T:
         return kind(**self.keywords(kind, vars(given) if given else {}))
 
+    def problems(
+        self, data: Data | ProblemSet, reading: DataOptions | None, keywords: Record, needs_gold: bool = True
+    ) -> tuple[ProblemSet, Record]:
+        """The problems, and the keywords that were not about reading them."""
+        own = {name: value for name, value in keywords.items() if name in vars(DataOptions())}
+        if not isinstance(data, ProblemSet):
+            data = ProblemSet(data, self.options(DataOptions, replace(reading or DataOptions(), **own)), needs_gold)
+        return data, {name: value for name, value in keywords.items() if name not in own}
+
     def model(self, model: "Model") -> "Model":
         """The same model, or where it was left to choose and now chooses otherwise, the one that the run had."""
         now, left_open = model.identity, [name for name, value in vars(model.options).items() if value == "auto"]
@@ -60,11 +71,16 @@ class StoredSettings:
 
     def policies(self, model: "Model", given: Sequence[str | Policy] | None, usual: Sequence[str]) -> dict[str, Policy]:
         """A name means what it meant in this folder."""
-        # A user's own object is named by its fingerprint, and only they can give it again.
+        # A user's own object is named by its arguments or its fingerprint, and only they can give it again.
         specs = (
             given
             if given is not None
-            else [name for name, spec in self._policies.items() if not name.startswith(f"{spec} ")] or usual
+            else [
+                name
+                for name, spec in self._policies.items()
+                if not name.startswith(f"{spec} ") and not re.search(r"(?:when=|select=|\+)\w+\(", name)
+            ]
+            or usual
         )
         return {
             name: model.check(parse_policy(self._policies[name]))

@@ -59,7 +59,11 @@ class Runner:
         self.folder, self._journal, self._problems, self._options = folder, folder.work, problems, options
         self._model, self._cluster = model, cluster
         named = {"model": model.name} if model else {}
-        self.subject = named | {"data": problems.name, "benchmark": problems.benchmark.name}
+        self.subject: Record = named | {
+            "data": problems.name,
+            "benchmark": problems.benchmark.name,
+            "unused_columns": problems.unused_columns,
+        }
         self.failures: dict[str, str] = {}
         self.seconds = 0.0
         self._lock = threading.Lock()
@@ -83,6 +87,24 @@ class Runner:
         self.folder.describe(
             **self.subject, **details, metric=problems.metric, limit=problems.limit, reading=problems.reading
         )
+
+    def problem(self, item: Item) -> Problem:
+        """As it was when the run began, or `InputError`."""
+        return item.problem(self._options.prompt, self._fingerprints[item.id])
+
+    def is_unchanged(self, item: Item) -> bool:
+        """If not, the problem has failed."""
+        try:
+            item.files(self._options.prompt, self._fingerprints[item.id])
+        except InputError as error:
+            self.fail(item, error)
+        return item.id not in self.failures
+
+    def forget(self, is_stale: Callable[[Record], bool]) -> None:
+        """Such records are made again."""
+        for offset, record in self._journal:
+            if self._offsets[record["task"]].get(record["problem"]) == offset and is_stale(record):
+                del self._offsets[record["task"]][record["problem"]]
 
     def record(self, item: Item, task: str) -> Record | None:
         offset = self._offsets.get(task, {}).get(self._fingerprints.get(item.id, ""))
@@ -171,7 +193,7 @@ class Runner:
                 if begun >= most:
                     return
                 try:
-                    problem = item.problem(self._options.prompt)
+                    problem = self.problem(item)
                 except InputError as error:
                     self.fail(item, error)
                     continue

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import logging
 import time
 import uuid
 from collections.abc import AsyncIterator
@@ -18,6 +19,7 @@ from tvc.serve.faults import Fault, as_fault
 from tvc.serve.schema import ChatRequest
 from tvc.serve.service import Order, Reply, Service
 
+_LOG = logging.getLogger("tvc")
 _CLIENT_LEFT = 499
 _UNTIL_TOLD_S = 3600  # at shutdown a stream ends with an error; cut off in silence, it would pass for whole
 
@@ -74,7 +76,7 @@ class _Completion(Response):
         self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": service.name}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        reply = None
+        reply, start = None, time.perf_counter()
         try:
             try:
                 request, order = await asyncio.get_running_loop().run_in_executor(self._service.readers, self._read)
@@ -93,12 +95,17 @@ class _Completion(Response):
             if reply:
                 reply.close()
             self._service.metrics.requests.labels(self._status).inc()
+            usage = "".join(f" {name}={count}" for name, count in reply.usage().items()) if reply else ""
+            _LOG.info(f"{self._head['id']} status={self._status} seconds={time.perf_counter() - start:.2f}{usage}")
 
     def _read(self) -> tuple[ChatRequest, Order]:
         request = ChatRequest.model_validate_json(self._request_body)
         _check_name(self._service, request.model)
+        options, thinking = request.options(), request.chat_template_kwargs.enable_thinking
+        if request.wants_low_detail and not self._service.model.capabilities.only_messages:
+            options.setdefault("max_image_tokens", self._service.model.family.tile_tokens)
         return request, self._service.order(
-            request.problem(), request.policy, request.options(), request.n, request.stop
+            request.problem(), request.policy, options, request.n, request.stop, thinking
         )
 
     async def _whole(self, reply: Reply, receive: Receive) -> Response:

@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
+from itertools import starmap
 
 from tvc.core.reply import ReplyState
 from tvc.core.storage import Record
-from tvc.core.trace import Look, Trace, follow
+from tvc.core.thinking import read_thinking
+from tvc.core.trace import Look, Segment, Trace, follow
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Engine
 from tvc.inference.reasoner import Event, Reasoner
@@ -39,19 +41,28 @@ class StopFinder:
 
 
 class Choice:
-    """`send` gets each chunk's choice, on the engine's thread."""
+    """`send` gets each chunk's choice, on the engine's thread.
+
+    Content is what a person should read. Thinking, descriptions, bridges, cues and drafts are reasoning.
+    """
 
     def __init__(self, index: int, renderer: Renderer, stops: Sequence[str], send: Callable[[Record], None]) -> None:
         self._index, self._renderer, self._send = index, renderer, send
         self._state, self._stops = ReplyState(renderer.opens_thinking), StopFinder(stops)
         self._reasoning: list[str] = []
         self._content: list[str] = []
+        self._held = ""  # until it is known to be no draft
+        self._last_said = ""
+        self._may_be_draft = self._after_look = False
         self.trace = Trace()
 
     def write(self, engine: Engine, policy: Policy) -> Coroutine[None]:
         self._reasoner = Reasoner(engine, self._renderer, policy, self._index, self._hear)
         self.trace = yield from self._reasoner.run()
         reasoning, content = self._state.finish()
+        content = self._held + content
+        if self._may_be_draft and not "".join([*self._content, content]).strip():  # the draft stands
+            content = read_thinking(self.trace.reply).content
         self._say(reasoning, self._stops.feed(content) + self._stops.flush())
         self._send(self._ending() | {"delta": {}})
 
@@ -60,13 +71,45 @@ class Choice:
         return self._ending() | {"message": message | _as_reasoning("".join(self._reasoning))}
 
     def _hear(self, event: Event) -> None:
-        reasoning, content = follow(self._state, event)
-        # A bridge or a cue is not the model's text, so it cannot hold a stop string.
-        self._say(reasoning, self._stops.feed(content) if isinstance(event, str) else self._stops.flush() + content)
+        reasoning, said = follow(self._state, event)
+        if not isinstance(event, str):
+            restarts = not isinstance(event, Look) or self._reasoner.has_restarted
+            self._say(self._held * restarts + reasoning + said, "")
+            self._held, self._after_look = "" if restarts else self._held, not restarts
+        elif self._reasoner.will_be_cued:
+            self._say(reasoning + said, "")
+        else:
+            if self._after_look and said:  # the image stood between: "5." and "5" are not 5.5
+                touches = self._last_said.strip() and said[0].strip()
+                said, self._after_look = f" {said}" if touches else said, False
+            self._last_said = said[-1:] or self._last_said
+            self._held += said
+            self._may_be_draft |= (holds := self._reasoner.may_restart)
+            self._say(reasoning, "" if holds else self._stops.feed(self._held))
+            self._held = self._held if holds else ""
         if self._stops.found is not None:
             self._reasoner.halt()
         if isinstance(event, Look):
             self._send({"index": self._index, "delta": {}, "finish_reason": None, "look": asdict(event)})
+
+    def _logprobs(self) -> Record | None:
+        """Of every token that the model wrote, reasoning included."""
+        if self._renderer.options.logprobs is None:
+            return None
+        decode = self._renderer.family.chat.tokenizer.decode
+
+        def entry(token: int, logprob: float) -> Record:
+            return {
+                "token": (text := decode(token)),
+                "logprob": logprob,
+                "bytes": None if "\ufffd" in text else list(text.encode()),
+            }
+
+        segments = [part for part in self.trace.parts if isinstance(part, Segment)]
+        pairs = (pair for part in segments for pair in zip(part.ids, part.logprobs, strict=True))
+        return {
+            "content": [entry(token, own) | {"top_logprobs": list(starmap(entry, top))} for token, (own, top) in pairs]
+        }
 
     def _say(self, reasoning: str, content: str) -> None:
         if reasoning or content:
@@ -81,6 +124,7 @@ class Choice:
             "index": self._index,
             "finish_reason": "stop" if stop or self.trace.finished else "length",
             "stop_reason": stop or ("loop" if self.trace.finish_reason == "loop" else None),
+            "logprobs": self._logprobs(),
             "looks": told["looks"],
             "no_look_reason": told["no_look_reason"],
         }

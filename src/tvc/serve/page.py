@@ -13,8 +13,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from tvc.core.images import load_picture, read_file
 from tvc.core.problem import Problem
+from tvc.core.thumbnails import image_uri
 from tvc.core.trace import Look
-from tvc.runs.report.html import image_uri
 from tvc.serve.faults import Fault, as_fault
 from tvc.serve.service import Order, Reply, Service
 from tvc.serve.shown import what_was_shown
@@ -83,7 +83,7 @@ def add_page(api: FastAPI, service: Service, policy: str) -> ASGIApp:
 
 class _Pane:
     def __init__(self, order: Order, reply: Reply) -> None:
-        self._renderer, self._reply = order.renderer, reply
+        self._renderer, self._reply = order.renderer.under(order.policy), reply
         self._pieces: list[str] = []
 
     async def follow(self) -> None:

@@ -23,7 +23,7 @@ from tvc.serve.faults import Fault, queue_full
 from tvc.serve.metrics import Metrics
 from tvc.serve.options import ServeOptions
 
-_READERS = 4  # threads that decode images, each of which may hold the largest allowed
+_READERS = 16  # threads that decode images; large ones wait their turn, and leave the rest free
 
 
 @dataclass(frozen=True)
@@ -43,11 +43,19 @@ class Service:
         self.dispatcher = Dispatcher(self._start_engine)
         self.capacity = self.dispatcher.engine.max_batch + plan.max_queue
         self.metrics = Metrics(self.dispatcher)
+        # For all choices after a request's first, together. The rest of the batch stays open to other requests.
+        self.shared_places = self.dispatcher.engine.max_batch * 3 // 4
         self._replies: WeakSet[Reply] = WeakSet()
         self.readers = ThreadPoolExecutor(_READERS)
 
     def order(
-        self, problem: Problem, policy: str | None, options: dict[str, Any], count: int = 1, stops: Sequence[str] = ()
+        self,
+        problem: Problem,
+        policy: str | None,
+        options: dict[str, Any],
+        count: int = 1,
+        stops: Sequence[str] = (),
+        thinking: bool | None = None,
     ) -> Order:
         """Raises `InputError` for all that can be known to be wrong. It may be slow, so call it on `readers`."""
         chosen = self._policy if policy is None else self.model.policy(policy, trusted=False)
@@ -57,10 +65,11 @@ class Service:
             )
         if count > self.capacity:
             raise InputError(f"n is {count} but the server holds {self.capacity} sequences at once; lower it.")
-        settings = self.model.settle(self._defaults | options)
+        model = self.model if thinking is None else self.model.with_thinking(thinking)
+        settings = model.settle(self._defaults | options)
         if settings.temperature and "seed" not in options and not settings.seed:  # without a seed, a new draw
             settings = replace(settings, seed=secrets.randbits(63))
-        return Order(self.model.renderer(problem, settings), chosen, count, stops)
+        return Order(model.renderer(problem, settings, chosen), chosen, count, stops)
 
     def start(self, order: Order, streams: bool) -> "Reply":
         if self.dispatcher.running + self.dispatcher.waiting + order.count > self.capacity:
@@ -86,7 +95,8 @@ class Reply:
     """A request in the engine's hands. It must be closed, which stops it if it has not ended."""
 
     def __init__(self, service: Service, order: Order, streams: bool) -> None:
-        self._metrics, self._streams = service.metrics, streams
+        self._service, self._metrics, self._streams = service, service.metrics, streams
+        self._writing = 0
         self._loop, self._asked_at = asyncio.get_running_loop(), time.perf_counter()
         self._chunks: asyncio.Queue[Record | None] = asyncio.Queue()
         self._begun = False
@@ -105,16 +115,29 @@ class Reply:
     def usage(self) -> Record:
         prompt = self.choices[0].trace.prompt_tokens
         completion = sum(choice.trace.completion_tokens for choice in self.choices)
-        return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        images = [choice.trace.image_tokens for choice in self.choices]
+        usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+        return usage | {"image_tokens": None if None in images else sum(filter(None, images))}
 
     def close(self) -> None:
         self._result.cancel()
 
     def _write(self, engine: Engine, order: Order) -> Coroutine[None]:
-        yield from gather(choice.write(engine, order.policy) for choice in self.choices)
+        yield from gather(self._in_turn(choice.write(engine, order.policy)) for choice in self.choices)
         for kind in ("prompt", "completion"):
             self._metrics.tokens.labels(kind).inc(self.usage()[f"{kind}_tokens"])
         self._metrics.looks.inc(sum(len(choice.trace.looks) for choice in self.choices))
+
+    def _in_turn(self, writing: Coroutine[None]) -> Coroutine[None]:
+        while self._writing and not self._service.shared_places:
+            yield
+        self._service.shared_places -= self._writing > 0
+        self._writing += 1
+        try:
+            yield from writing
+        finally:
+            self._writing -= 1
+            self._service.shared_places += self._writing > 0
 
     def _send(self, chunk: Record) -> None:
         if not self._begun:

@@ -8,6 +8,7 @@ from random import Random
 from typing import Any, get_args
 
 from tvc.core.checks import check_count
+from tvc.core.errors import InputError
 from tvc.core.progress import progress_bar
 from tvc.core.storage import json_line, replacing
 from tvc.data.examples import Example
@@ -27,6 +28,8 @@ def synth(count: int, out: DataPath, plan: SynthOptions | None = None) -> dict[s
     check_count("count", count, 1, MAX_PROBLEMS)
     fixed = asdict(plan) | {"join": plan.join or None}  # as in a folder that does not name it
     with RunFolder(out, "synth", fixed) as folder:
+        if (drawn := sum(1 for _ in folder.work)) > count:
+            raise InputError(f"{folder.path} holds {drawn:,} problems; give at least that --count, or a new folder.")
         (folder.path / "images").mkdir(exist_ok=True)
         images, previous = 0, ""
         with (

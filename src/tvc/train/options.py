@@ -114,11 +114,13 @@ class TrainOptions:
     def look_policy(self) -> Policy:
         """The policy as the trained model will follow it: it calls for the image by writing the bridge."""
         policy = parse_policy(self.policy)
-        if policy.selector.needs_cells:
+        if policy.place == "prompt" or policy.contrast or policy.budget:
+            raise InputError("Training lays out looks in mid-reply only; leave out zoom, contrast and budget.")
+        if policy.selector.needs_cells or policy.selector.needs_heat:
             raise InputError(
                 "select depends on a model's own features and attention; train with pool, and select later."
             )
-        return replace(policy, when=(Bridge(),)) if policy.can_look else Policy()
+        return replace(policy, when=(Bridge(),), large="same") if policy.can_look else Policy()
 
 
 def given_settings(recipe: str | Path | None, settings: dict[str, Any]) -> dict[str, Any]:

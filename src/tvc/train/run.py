@@ -18,11 +18,12 @@ from accelerate.utils import broadcast_object_list
 
 from tvc.core.errors import InputError
 from tvc.data.source import Data, DataOptions, DataPath
-from tvc.engine.devices import choose_device, default_model
+from tvc.engine.devices import choose_device, default_models
 from tvc.models.checkpoint import find_checkpoint
 from tvc.models.family import Family, open_family
 from tvc.models.trained import TrainedDefaults
 from tvc.policy import Policy, parse_policy
+from tvc.policy.spec import PRESETS
 from tvc.policy.triggers import Bridge
 from tvc.runs.resuming import StoredSettings
 from tvc.train import checkpoints
@@ -61,7 +62,7 @@ def train(
     plan = TrainOptions(**stored.keywords(TrainOptions, given_settings(recipe, settings)))
     accelerator = _start(plan, out)
     with accelerator.local_main_process_first():
-        family = open_family(find_checkpoint(plan.model or default_model(accelerator.device)), plan.thinking)
+        family = _open_fitting(plan, accelerator)
         torch.manual_seed(plan.seed)
         model, _ = load_trainable(family, plan.lora_rank)
     plan = _settled(plan, family, model, accelerator.device)
@@ -104,6 +105,22 @@ def train(
         return summary
 
 
+def _open_fitting(plan: TrainOptions, accelerator: Accelerator) -> Family:
+    """On a GPU the memory is checked before the weights are downloaded, and the default is a model that fits."""
+    device, shards = accelerator.device, accelerator.num_processes if plan.fsdp else 1
+    for name in [plan.model] if plan.model else default_models(device):
+        family = open_family(find_checkpoint(name), plan.thinking)
+        # A weight that learns is held in float32, with its gradient and two moments. A frozen one takes two bytes.
+        needed = family.count_weights() * (2 if plan.lora_rank else 16) / shards if device.type == "cuda" else 0
+        if not needed or needed < (free := torch.cuda.mem_get_info(device)[0]):
+            return family
+    remedy = "name a smaller --model" if plan.lora_rank else "add --lora-rank 16"
+    raise InputError(
+        f"Training {name} needs {needed / 2**30:,.0f} GiB of each GPU but {free / 2**30:,.0f} are free; "
+        f"{remedy}, or use --fsdp on more GPUs."
+    )
+
+
 def _start(plan: TrainOptions, out: Path) -> Accelerator:
     if plan.tracker and not importlib.util.find_spec(plan.tracker):
         raise InputError(f"--tracker {plan.tracker} is not installed; run: pip install 'tvc[{plan.tracker}]'")
@@ -131,7 +148,9 @@ def _settled(plan: TrainOptions, family: Family, model: Any, device: torch.devic
     stays_plain = trained and trained.plain and plan.policy == "auto"
     return replace(
         plan,
-        policy=str(parse_policy("none" if stays_plain else plan.policy, trained.policy if trained else None)),
+        policy=str(
+            parse_policy("none" if stays_plain else plan.policy, trained.policy if trained else PRESETS["auto"])
+        ),
         learning_rate=plan.learning_rate or (1e-4 if small or plan.lora_rank else 2e-5),
         dtype=dtype if dtype != "auto" else "bfloat16" if halves else "float32",
         **{name: getattr(trained, name) for name in inherited if getattr(plan, name) is None},

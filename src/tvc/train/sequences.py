@@ -21,7 +21,6 @@ from tvc.models.flat import flatten
 from tvc.models.renderer import Renderer
 from tvc.options import Options
 from tvc.policy import Policy
-from tvc.policy.selection import Scene
 from tvc.policy.triggers import Bridge
 from tvc.train.trainable import TrainingSequence
 
@@ -53,7 +52,7 @@ def as_trace(renderer: Renderer, example: Example, policy: Policy) -> Trace:
     texts[0] = chat.around_reply[0] + texts[0]
     for index, text in enumerate(texts):
         if index:
-            views = policy.views(Scene(renderer.sizes, trace.text))
+            views = policy.views(renderer.scene(trace))
             trace = trace.then(renderer.look(policy, trace, Bridge(), views))
         ending = _ending(renderer.family) if index == len(texts) - 1 else ()
         trace = trace.then(Segment(text, chat.encode(chat.escape_reply(text)) + ending))
@@ -68,7 +67,7 @@ def _segments(
     exchanges = [
         (Example("", history[at].text, (), reply.text, example.key, history=history[:at]), at + 1)
         for at, reply in enumerate(history[1:])
-        if (history[at].role, reply.role) == ("user", "assistant")
+        if (history[at].role, reply.role) == ("user", "assistant") and reply.learnt
     ]
     for exchange, turns in (*exchanges, (example, None)):
         shown = pictures[: sum(turn.images for turn in history[:turns])] if turns else pictures

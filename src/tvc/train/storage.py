@@ -12,7 +12,7 @@ from tvc.core.errors import InputError
 from tvc.data.source import Data, DataOptions
 from tvc.models.family import Family
 from tvc.models.trained import TrainedDefaults
-from tvc.runs.folder import RunFolder
+from tvc.runs.folder import RunFolder, read_settings
 from tvc.train import checkpoints
 from tvc.train.corpus import Corpus, build_corpus
 from tvc.train.history import read_saves
@@ -40,6 +40,14 @@ def prepare(
         shutil.rmtree(scratch, ignore_errors=True)
     (scratch / "encoded").mkdir(parents=True, exist_ok=True)
     corpus = build_corpus(traces, reading, family, plan, scratch)
+    saved = read_settings(folder.path)
+    # A file may have been moved. Without one, the fingerprint cannot tell which examples were held out.
+    is_moved = corpus.fingerprint == saved["fixed"].get("data") and {
+        saved.get("validation"),
+        plan.validation,
+    }.isdisjoint((None, "none"))
+    if rows and saved.get("validation") != plan.validation and not is_moved:
+        raise InputError(f"{folder.path} was run with another --validation; leave it out, or name a new --out folder.")
     folder.fix({"data": corpus.fingerprint})
     last_summary = folder.path / "summary.json"
     diverged = last_summary.exists() and json.loads(last_summary.read_bytes())["diverged"]

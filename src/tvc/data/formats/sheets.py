@@ -3,7 +3,7 @@
 import csv
 import datetime
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from decimal import Decimal
 from itertools import chain, islice
@@ -13,11 +13,12 @@ from zipfile import ZipFile
 
 from tvc.core.errors import InputError
 from tvc.data.formats.lines import MAX_ROW_CHARACTERS, read_lines, too_long
-from tvc.data.rows import Row, column_name, is_empty
+from tvc.data.rows import DateWithoutYear, Row, column_name, is_empty
 
 _HEADER_WITHIN_ROWS = 30
 _DELIMITERS = ",\t;|"
 _WORKBOOK_BYTES = 512 * 2**20
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+\d+:[A-Z]+\d+)"')
 
 
 def delimited_rows(path: Path, file: IO[str], headers: Collection[str]) -> Iterator[Row]:
@@ -49,12 +50,16 @@ def delimited_rows(path: Path, file: IO[str], headers: Collection[str]) -> Itera
         except csv.Error as error:
             raise InputError(f"{path}, line {start}: {error}; close its quotes, and double those in a cell.") from None
 
-    yield from _under_header(path, numbered(), semicolons=delimiter == ";")
+    yield from _under_header(path, numbered(), decimal_commas=delimiter == ";")
+
+
+def _count_known(cells: list[Any], headers: Collection[str]) -> int:
+    return len({column_name(str(cell)) for cell in cells} & set(headers))
 
 
 def _find_header(path: Path, candidates: list[list[Any]], headers: Collection[str]) -> int:
     """The first candidate with the most known names."""
-    known = [len({column_name(str(cell)) for cell in cells} & set(headers)) for cells in candidates]
+    known = [_count_known(cells, headers) for cells in candidates]
     if not candidates:
         raise InputError(f"{path} is empty; give a file with a header and rows.")
     if not max(known):
@@ -63,7 +68,7 @@ def _find_header(path: Path, candidates: list[list[Any]], headers: Collection[st
     return known.index(max(known))
 
 
-def _under_header(path: Path, rows: Iterator[tuple[str, list[Any]]], semicolons: bool = False) -> Iterator[Row]:
+def _under_header(path: Path, rows: Iterator[tuple[str, list[Any]]], **about: bool) -> Iterator[Row]:
     place, header = next(rows)
     names = [column_name(str(cell or "")) for cell in header]
     if repeated := next((name for name, count in Counter(names).items() if name and count > 1), None):
@@ -75,14 +80,15 @@ def _under_header(path: Path, rows: Iterator[tuple[str, list[Any]]], semicolons:
             )
         repeats_header = cells[: len(names)] == header
         if not all(map(is_empty, cells)) and not repeats_header:
-            yield Row(dict.fromkeys(names) | dict(zip(names, cells, strict=False)), path, place, semicolons)
+            yield Row(dict.fromkeys(names) | dict(zip(names, cells, strict=False)), path, place, **about)
 
 
 def workbook_rows(path: Path, headers: Collection[str]) -> Iterator[Row]:
     from openpyxl import load_workbook
 
     with path.open("rb") as file:
-        if sum(part.file_size for part in ZipFile(file).infolist() if part.filename.endswith(".xml")) > _WORKBOOK_BYTES:
+        archive = ZipFile(file)
+        if sum(part.file_size for part in archive.infolist() if part.filename.endswith(".xml")) > _WORKBOOK_BYTES:
             raise InputError(f"{path} unpacks to more than the limit of 512 MiB of text; save it as CSV.")
         sheets = load_workbook(file, read_only=True, data_only=True).worksheets
         candidates = []
@@ -91,31 +97,51 @@ def workbook_rows(path: Path, headers: Collection[str]) -> Iterator[Row]:
             opening = enumerate(sheet.iter_rows(max_row=_HEADER_WITHIN_ROWS, values_only=True), 1)
             candidates += [(sheet, number, list(cells)) for number, cells in opening]
         sheet, start, header = candidates[_find_header(path, [cells for *_, cells in candidates], headers)]
-        if twin := next((other for other, _, cells in candidates if other is not sheet and cells == header), None):
+        least = min(2, _count_known(header, headers))
+        tables = (
+            other for other, _, cells in candidates if other is not sheet and _count_known(cells, headers) >= least
+        )
+        if twin := next(tables, None):
             raise InputError(f"{path} has problems on both {sheet.title!r} and {twin.title!r}; keep one sheet.")
         rows = enumerate(sheet.iter_rows(min_row=start), start)
-        yield from _under_header(path, ((f"row {number}", list(map(_shown, cells))) for number, cells in rows))
+        merged = _MERGED.findall(archive.read(sheet._worksheet_path))
+        pasted = any(name.startswith("xl/media/") for name in archive.namelist())
+        yield from _under_header(path, _filled_down(rows, merged, start), beside_pictures=pasted)
+
+
+def _filled_down(
+    rows: Iterator[tuple[int, Any]], merged: list[bytes], header_row: int
+) -> Iterator[tuple[str, list[Any]]]:
+    """A cell that was merged over several rows holds for each."""
+    from openpyxl.utils import range_boundaries
+
+    starts, running = defaultdict(list), dict[int, tuple[int, Any]]()
+    for column, top, _, bottom in (range_boundaries(cells.decode()) for cells in merged):
+        starts[top].append((column - 1, bottom))
+    for number, cells in rows:
+        values = dict(enumerate(map(_shown, cells)))
+        running |= {column: (bottom, values.get(column)) for column, bottom in starts[number] if number > header_row}
+        if not all(map(is_empty, values.values())):
+            values |= {column: value for column, (bottom, value) in running.items() if number <= bottom}
+        yield f"row {number}", [values.get(column) for column in range(max(values, default=-1) + 1)]
 
 
 def _shown(cell: Any) -> Any:
-    """A spreadsheet cell as its author saw it."""
-    value = cell.value
-    if isinstance(value, int | float) and not isinstance(value, bool):
-        return _formatted(value, cell.number_format or "")
+    """A cell's value, in the form in which its author saw it. A number keeps all its digits."""
+    value, form = cell.value, cell.number_format or ""
+    codes = re.sub(r'"[^"]*"|\\.|\[[^]]*\]', "", form).partition(";")[0].lower()
+    if isinstance(value, int | float) and "%" in form:
+        return f"{(Decimal(f'{value:.15g}') * (100 if '%' in codes else 1)).normalize():f}%"
+    if isinstance(value, int) and re.fullmatch("00+", codes):  # an identifier
+        return str(value).zfill(len(codes))
     if isinstance(value, datetime.time) and not value.second:
         return f"{value.hour}:{value.minute:02}"
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date()
+        return (
+            DateWithoutYear(f"{value:%d %b}")
+            if "y" not in codes
+            else value.date()
+            if "d" in codes
+            else f"{value:%b-%y}"
+        )
     return value
-
-
-def _formatted(value: float, number_format: str) -> float | str:
-    """A typed number keeps all its digits. One that a formula left endless is rounded as it is shown."""
-    codes = re.sub(r'"[^"]*"|\\.|\[[^]]*\]', "", number_format).partition(";")[0]
-    number = (Decimal(f"{value:.15g}") * (100 if "%" in codes else 1)).normalize()
-    digits = re.fullmatch(r"[^0E/]*0+(?:\.(0+))?[^0#E/]*", codes)
-    if digits and value % 1 and len(number.as_tuple().digits) >= 14:
-        number = round(number, len(digits[1] or ""))
-    elif "%" not in number_format:
-        return value
-    return f"{number:f}{'%' * ('%' in number_format)}"

@@ -171,6 +171,7 @@ class CpuCache:
 class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
+    has_kernels = True
     gpus = 0
     max_batch = 32
     max_step_tokens = 512

@@ -42,7 +42,7 @@ def _message(server: Server, message: Message) -> Record:
 def _settings(server: Server, request: Request) -> Record:
     """Beyond the temperature, only what was asked for is sent: servers refuse fields that they do not know."""
     sampling, usual = request.sampling, Sampling()
-    names = ("top_p", "top_k", "repetition_penalty")
+    names = ("top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty")
     settings = {name: getattr(sampling, name) for name in names if getattr(sampling, name) != getattr(usual, name)}
     settings |= {"temperature": sampling.temperature} | (
         {"seed": sampling.seed % 2**31} if sampling.temperature else {}

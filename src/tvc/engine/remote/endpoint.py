@@ -1,5 +1,6 @@
 """An OpenAI-compatible chat server: a teacher, a judge or a captioner."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -7,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tvc.core.errors import InputError, first_line
+from tvc.core.images import Picture, picture_url
 from tvc.core.storage import Record
 from tvc.core.thinking import with_thinking
 from tvc.engine.remote.client import STREAMED, ChatStream, Client, is_out_of_quota
@@ -33,12 +35,9 @@ def check_endpoint(role: str, url: str | None, model: str | None) -> None:
         raise InputError(f"--{role} is not a URL; give one such as http://localhost:8000/v1.")
 
 
-def user_message(text: str, files: Iterable[tuple[str, bytes]]) -> dict[str, Any]:
-    """`files` are each image's name and bytes."""
-    from tvc.core.images import upload_url  # like `openai`, too slow an import for `tvc --help`
-
-    images = [{"type": "image_url", "image_url": {"url": upload_url(content, name)}} for name, content in files]
-    return {"role": "user", "content": [*images, {"type": "text", "text": text}] if images else text}
+def message(role: str, text: str, pictures: Iterable[Picture]) -> Record:
+    images = [{"type": "image_url", "image_url": {"url": picture_url(picture)}} for picture in pictures]
+    return {"role": role, "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
 class _Stopped(Exception):
@@ -109,6 +108,10 @@ class Endpoint:
                     future.result()
             except BaseException as error:
                 self.stop(first_line(error))
+                if isinstance(error, KeyboardInterrupt) and (count := sum(future.running() for future in running)):
+                    logging.getLogger("tvc").warning(
+                        "Waiting for %d calls that are paid for. Press Ctrl-C again to leave them.", count
+                    )
                 raise
 
     def _count_call(self) -> None:
@@ -129,12 +132,12 @@ class Endpoint:
     def _record_failure(self, error: Exception) -> None:
         import openai
 
-        message = self._client.describe(error)
+        cause = self._client.describe(error)
         status = getattr(error, "status_code", None)
         self._failures_in_a_row += not (self.has_answered and status in (400, 413, 422))
         hopeless = status in (401, 402, 403, 404) or is_out_of_quota(error)
         unreachable = isinstance(error, openai.APIConnectionError) and not self.has_answered
         if hopeless or unreachable or self._failures_in_a_row >= _FAILURES_IN_A_ROW:
-            self.stop(message[:300])
+            self.stop(cause[:300])
         elif not self.stopped:
-            self.failure = message[:300]
+            self.failure = cause[:300]

@@ -63,6 +63,8 @@ def _sampling(family: Family, request: Request) -> Record:
         "temperature": sampling.temperature,
         "top_p": max(sampling.top_p, 1e-9),
         "repetition_penalty": sampling.repetition_penalty,
+        "presence_penalty": sampling.presence_penalty,
+        "frequency_penalty": sampling.frequency_penalty,
         "stop_token_ids": sorted(family.stop_ids),
     } | ({"logit_bias": dict.fromkeys(map(str, sampling.banned), -100)} if sampling.banned else {})
 

@@ -18,7 +18,7 @@ _EDGE = "<fake_token_around_image>"
 
 
 class _Processor(Idefics3ImageProcessorPil):
-    def resize(self, image: Any, size: Any, resample: Any = Image.Resampling.LANCZOS, **settings: Any) -> Any:
+    def resize(self, image: Any, size: Any, resample: Any = Image.Resampling.LANCZOS, *_: Any, **settings: Any) -> Any:
         shape = (
             get_resize_output_image_size(image, size.longest_edge) if size.longest_edge else (size.height, size.width)
         )
@@ -36,6 +36,7 @@ class Idefics3(Family):
         self._processor: Any = _Processor.from_pretrained(checkpoint.folder)
         self._tile_pixels = self._processor.max_image_size["longest_edge"]
         self._side = self._tile_pixels // self.config.vision_config.patch_size // self.config.scale_factor
+        self.tile_tokens = self._side**2
 
     def native_grid(self, size: tuple[int, int], max_tokens: int | None) -> Grid:
         width, height = size

@@ -25,6 +25,7 @@ class InternVL(Family):
         self._tile_size = (self._processor.size["height"], self._processor.size["width"])
         self._merge = round(1 / self.config.downsample_ratio)
         self._side = self._tile_size[0] // self.config.vision_config.patch_size[0] // self._merge
+        self.tile_tokens = self._side**2
 
     def native_grid(self, size: tuple[int, int], max_tokens: int | None) -> Grid:
         most = self._processor.max_patches

@@ -6,11 +6,12 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch.nn.attention import sdpa_kernel
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil, smart_resize
 
 from tvc.core.context import Tokens
 from tvc.models.checkpoint import Checkpoint
-from tvc.models.family import Family, Grid, Vision
+from tvc.models.family import ATTENTION_BACKENDS, Family, Grid, Vision
 
 _MAX_ASPECT = 200  # the processor refuses thinner images; here they are widened
 
@@ -54,8 +55,18 @@ class Qwen2VL(Family):
 
     def run_encoder(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         """[maps, cells, patches of a cell, width]."""
+        return self._run_tower(encoder, pixels, [grid])
+
+    def encode_together(
+        self, encoder: torch.nn.Module, pixels: list[torch.Tensor], grids: list[Grid]
+    ) -> list[torch.Tensor]:
+        with sdpa_kernel(ATTENTION_BACKENDS):
+            on_device = torch.cat([each.to(next(encoder.parameters()).device) for each in pixels])
+            return list(self._run_tower(encoder, on_device, grids).split([grid.cells for grid in grids], 1))
+
+    def _run_tower(self, encoder: torch.nn.Module, pixels: torch.Tensor, grids: list[Grid]) -> torch.Tensor:
         pixels, merge = pixels.to(next(encoder.parameters())), self._processor.merge_size
-        patches = torch.tensor([[1, grid.height * merge, grid.width * merge]], device=pixels.device)
+        patches = torch.tensor([[1, grid.height * merge, grid.width * merge] for grid in grids], device=pixels.device)
         output = encoder(pixels, grid_thw=patches)
         return torch.stack([output.pooler_output, *output.get("deepstack_features", ())])
 

@@ -1,19 +1,15 @@
 """Pages that need no network and run no script. Everything put into them is escaped."""
 
-import io
 from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, TypeVar
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
-from PIL import Image
 
-from tvc.core.images import data_url
 from tvc.core.storage import replacing
 
 T = TypeVar("T")
-_THUMBNAIL_PIXELS = 640
 _TEMPLATES = Environment(
     loader=PackageLoader("tvc.runs.report"),
     autoescape=True,
@@ -32,10 +28,3 @@ def cut_at_looks(text: str, looks: Sequence[T], offsets: Iterable[int]) -> list[
     """Each segment of a response with the look that follows it. The last has none."""
     segments = (text[start:stop] for start, stop in pairwise([0, *offsets, len(text)]))
     return list(zip(segments, [*looks, None], strict=True))
-
-
-def image_uri(image: Image.Image) -> str:
-    image = image.copy()
-    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
-    return data_url("image/jpeg", buffer.getvalue())

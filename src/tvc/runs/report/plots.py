@@ -34,6 +34,18 @@ def intervals(rows: Sequence[tuple[str, float, Sequence[float]]], title: str, ze
     return figure
 
 
+def against_cost(rows: Sequence[tuple[str, float, float, Sequence[float]]]) -> Figure:
+    """A dot for each (label, image tokens, score, interval)."""
+    figure, axes = new_plot(3.6)
+    for label, tokens, score, (low, high) in rows:
+        axes.errorbar(
+            tokens, score, [[score - low], [high - score]], fmt="o", capsize=3, label=label[:40].replace("$", r"\$")
+        )
+    axes.set(xlabel="Image tokens for a reply", ylabel="Score (%), with 95% interval", xlim=0)
+    axes.legend(frameon=False, fontsize="small")
+    return figure
+
+
 def bars(counts: dict[str, int], title: str) -> Figure:
     """The first bar stands out."""
     figure, axes = new_plot()

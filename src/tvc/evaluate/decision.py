@@ -1,0 +1,61 @@
+"""One recommendation from a comparison. Picking the best of many must not flatter it."""
+
+import math
+import shlex
+from typing import Any
+
+from scipy import stats
+
+from tvc.core.storage import Record
+
+_AS_GOOD_POINTS, _MUCH_CHEAPER = 3, 0.5
+_POWER = 0.8
+
+
+def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Record | None:
+    """The `policy` to use, why in `text`, and the `command` that serves it."""
+    first, rivals = summaries[0], [each for each in summaries[1:] if each["difference"]]
+    if not rivals or first["score"] is None:
+        return None
+    # Every interval is widened for the number of policies that were tried.
+    critical = stats.norm.ppf(1 - 0.025 / (len(summaries) - 1))
+
+    def error(each: Record) -> float:
+        return (each["difference"]["ci"][1] - each["difference"]["ci"][0]) / 2 / 1.96
+
+    def at_least(each: Record) -> float:
+        return each["difference"]["value"] - critical * error(each)
+
+    def cost(each: Record) -> str:
+        known = each["image_tokens"] is not None and first["image_tokens"] is not None
+        return (
+            f", for {each['image_tokens']:,.0f} image tokens a reply in place of {first['image_tokens']:,.0f}"
+            if known
+            else ""
+        )
+
+    better = [each for each in rivals if each["difference"]["significant"] and each["difference"]["value"] > 0]
+    cheaper = [
+        each
+        for each in rivals
+        if at_least(each) > -_AS_GOOD_POINTS
+        and 0 < (each["image_tokens"] or 0) <= _MUCH_CHEAPER * (first["image_tokens"] or 0)
+    ]
+    chosen = max(better or cheaper or [first], key=lambda each: at_least(each) if each is not first else 0)
+    hopeful = max(rivals, key=lambda each: each["difference"]["value"])
+    if better:
+        text = f"Use {chosen['policy']}: it gains at least {max(0, at_least(chosen)):.1f} points{cost(chosen)}."
+    elif cheaper:
+        text = f"Use {chosen['policy']}: it loses at most {max(0, -at_least(chosen)):.1f} points{cost(chosen)}."
+    elif (gain := hopeful["difference"]["value"]) > 0:
+        needed = math.ceil(hopeful["n"] * ((critical + stats.norm.ppf(_POWER)) * error(hopeful) / gain) ** 2)
+        more = max(needed - hopeful["n"], hopeful["n"] // 2)
+        text = (
+            f"Keep {first['policy']} for now. If {hopeful['policy']} does gain {gain:.1f} points, "
+            f"about {more:,} more problems would show it."
+        )
+    else:
+        text = f"Keep {first['policy']}: no other policy scored higher."
+    given = {"model": model, "policy": chosen["policy"]} | {name: value for name, value in flags.items() if value}
+    words = [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", str(value))]
+    return {"policy": chosen["policy"], "text": text, "command": shlex.join(["tvc", "serve", *words])}

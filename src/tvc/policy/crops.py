@@ -1,0 +1,106 @@
+"""Closer looks: crops from an image's own pixels, where the model reads or, as controls, elsewhere."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from random import Random
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from tvc.core.context import LookView
+from tvc.core.errors import InputError
+from tvc.policy.selection import HEAT_SIDE, Scene, Selector
+
+MAX_CROPS = 64
+# Of an image's longer side. A crop is wide, because a square one cuts lines of print in two.
+_WIDTH, _HEIGHT = 0.45, 0.19
+_NEARLY_WHOLE = 0.8
+_CROPS_A_PAGE, _CROPS_A_FURTHER_PAGE, _MOST_BY_DEFAULT = 3, 2, 8
+
+Window = tuple[int, int, int]  # an image, and a top row and left column in its heat map
+
+
+def _shape(size: tuple[int, int]) -> tuple[int, int]:
+    """A crop's rows and columns in the heat map."""
+    rows, columns = (
+        round(HEAT_SIDE * share * max(size) / side) for share, side in ((_HEIGHT, size[1]), (_WIDTH, size[0]))
+    )
+    return min(rows, HEAT_SIDE), HEAT_SIDE if columns > _NEARLY_WHOLE * HEAT_SIDE else columns
+
+
+@dataclass(frozen=True)
+class Crops(Selector):
+    count: int | None = None  # by default three, and more for more pages
+    starts_coarse = True
+
+    def windows(self, scene: Scene) -> Iterator[Window]:
+        """The best first."""
+        raise NotImplementedError
+
+    def views(self, scene: Scene) -> Iterable[LookView]:
+        usual = min(_MOST_BY_DEFAULT, _CROPS_A_PAGE + _CROPS_A_FURTHER_PAGE * (len(scene.sizes) - 1))
+        for image, top, left in dict.fromkeys(islice(self.windows(scene), self.count or usual)):
+            rows, columns = _shape(scene.sizes[image])
+            box = (left / HEAT_SIDE, top / HEAT_SIDE, (left + columns) / HEAT_SIDE, (top + rows) / HEAT_SIDE)
+            yield LookView(image, box, scene.tile_tokens)
+
+    def __str__(self) -> str:
+        return type(self).__name__.lower() + (f":{self.count}" if self.count else "")
+
+
+class Zoom(Crops):
+    """Each next crop holds the most of what the model reads and no earlier crop holds."""
+
+    needs_heat = True
+
+    def windows(self, scene: Scene) -> Iterator[Window]:
+        heat, shapes = np.array(scene.heat), list(map(_shape, scene.sizes))
+        while heat.any():
+            sums = [sliding_window_view(own, shape).sum((2, 3)) for own, shape in zip(heat, shapes, strict=True)]
+            image = int(np.argmax([each.max() for each in sums]))
+            top, left = divmod(int(sums[image].argmax()), sums[image].shape[1])
+            heat[image, top : top + shapes[image][0], left : left + shapes[image][1]] = 0
+            yield image, top, left
+
+
+class Anywhere(Crops):
+    """At random, but the same for the same problem."""
+
+    def windows(self, scene: Scene) -> Iterator[Window]:
+        chance = Random(repr((scene.question, scene.sizes, scene.text)))
+        while True:
+            rows, columns = _shape(scene.sizes[image := chance.randrange(len(scene.sizes))])
+            yield image, chance.randint(0, HEAT_SIDE - rows), chance.randint(0, HEAT_SIDE - columns)
+
+    def __str__(self) -> str:
+        return super().__str__().replace("anywhere", "random")
+
+
+class Boxes(Crops):
+    """Around the problem's own boxes: the best that any choice could do."""
+
+    def windows(self, scene: Scene) -> Iterator[Window]:
+        if not scene.boxes or any(view.image >= len(scene.sizes) for view in scene.boxes):
+            raise InputError("select=boxes needs a problem's `boxes`, in fractions of pages that it has; add them.")
+        for view in scene.boxes:
+            (rows, columns), (left, top, right, bottom) = _shape(scene.sizes[view.image]), view.box
+            yield view.image, _centred(top, bottom, rows), _centred(left, right, columns)
+
+
+def _centred(start: float, stop: float, length: int) -> int:
+    return min(max(0, round(((start + stop) * HEAT_SIDE - length) / 2)), HEAT_SIDE - length)
+
+
+@dataclass(frozen=True)
+class Fixed(Selector):
+    """The same boxes of the first image, whatever is asked."""
+
+    boxes: Sequence[tuple[float, float, float, float]]
+    starts_coarse = True
+
+    def views(self, scene: Scene) -> Iterable[LookView]:
+        return [LookView(0, box, scene.tile_tokens) for box in self.boxes]
+
+    def __str__(self) -> str:
+        return "fixed:" + "+".join("/".join(map(repr, box)) for box in self.boxes)
