@@ -8,7 +8,7 @@ from agreement import QUESTION
 from oracle import Oracle, noise_image
 from servers import asking, serving
 from tiny_models import save_qwen2_vl
-from traces import BRIDGE, RESPONSE, rows
+from traces import RESPONSE, rows
 
 import tvc
 from tvc.diagnose.run import diagnose
@@ -77,7 +77,7 @@ def test_a_model_trained_there_calls_for_its_image_when_served(folders, tmp_path
     with serving(tvc.load(tmp_path / "out", device=GPU)) as client:
         reply = client.chat.completions.create(model="tiny", messages=asking(QUESTION, noise_image(0)))
     # LoRA cannot teach the end token, whose row in a tiny model's output matrix is zero.
-    expected = RESPONSE.replace("tall.", f"tall.\n{BRIDGE}\nA chart.").split()
+    expected = RESPONSE.replace("tall.", "tall. A chart.").split()
     assert (reply.choices[0].message.content.split()[: len(expected) - 1], len(reply.choices[0].looks)) == (
         expected[:-1],
         1,

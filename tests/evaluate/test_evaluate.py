@@ -67,7 +67,24 @@ def test_the_report_shows_flips_in_a_browser_and_text_stays_text(swayed, problem
     assert "<script>. " in page.locator(".case").first.inner_text()
     assert "Is <b>0</b>?" in page.locator(".case").first.inner_text()
     assert page.locator("script").count() == 0
-    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 13
+    assert page.evaluate("[...document.images].map(image => image.naturalWidth > 0)") == [True] * 3
+    assert page.get_by_role("img", name="Picture 1 of problem").count() == 9  # those of the open section
+    assert page.locator(".look i").first.inner_text() == "Let me see the image again:"
+    page.set_viewport_size({"width": 360, "height": 700})
+    score = page.locator("td b").first.bounding_box()
+    assert score["x"] + score["width"] < 360
+
+
+def test_every_problem_can_be_read_with_each_policys_reply_and_crops(qwen, problems, tmp_path, open_page, monkeypatch):
+    monkeypatch.setattr("tvc.evaluate.report.PROBLEMS_A_PAGE", 8)
+    summary = evaluate(
+        qwen, problems, tmp_path / "run", policies=["none", "zoom,select=random:2", "contrast"], max_new_tokens=2
+    )
+    page = open_page(tmp_path / "run/report.html")
+    page.locator("nav a").last.click()
+    cases = page.locator(".case")
+    assert cases.count() == (summary["policies"][0]["n"] - 1) % 8 + 1
+    assert (cases.first.locator(".reply").count(), cases.first.locator("rect").count()) == (3, 2)
 
 
 def test_policies_share_the_encoder_and_the_thought_before_the_look_and_match_ask(folder, problems, tmp_path):

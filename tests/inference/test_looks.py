@@ -182,4 +182,4 @@ def test_a_trace_as_the_first_release_stored_it_still_opens():
 def test_auto_forces_no_look_but_follows_a_model_that_calls_for_one(qwen, script):
     script(qwen, "One. Wait, two. Three. Let me see the image again: Four.")
     assert [look.trigger for look in qwen.ask(IMAGE, "Why?").looks] == ["bridge"]
-    assert [look.trigger for look in qwen.ask(IMAGE, "Why?", policy=qwen.usual_look).looks] == ["reflection"]
+    assert [look.trigger for look in qwen.ask(IMAGE, "Why?", policy=qwen.usual_look("reason")).looks] == ["reflection"]

@@ -43,6 +43,7 @@ def complete(client, messages=None, stream=False, **fields):
             "It is tall. It is 5.",
             "\nLet me see the image again:",
         ),
+        ({"policy": "when=bridge,bridge=Again:"}, ["Aga is tall. Again:", "Five. A"], "Aga is tall. Five. A", "Again:"),
         ({"policy": "when=answer,bridge=Again:"}, ["Four.", " Five."], " Five.", "Four.\nAgain:"),
         ({"policy": "when=answer,bridge=Again:"}, ["Four.", ""], "Four.", "Four.\nAgain:"),
         ({"prompt": "describe"}, ["A bar.", " Five."], " Five.", f"A bar.\nQuestion: {QUESTION}\nAnswer:"),

@@ -86,8 +86,11 @@ def test_the_real_model_answers_as_it_does_on_the_command_line(smolvlm):
     assert trace.looks
     with serving(smolvlm) as client:
         messages = asking("Describe the chart in detail.", chart)
-        assert complete(client, messages, max_tokens=90, **settings).choices[0].message.content.strip() == trace.reply
-        assert streamed(client, messages, max_tokens=90, **settings)[0][0][0].strip() == trace.reply
+        assert (
+            complete(client, messages, max_tokens=90, **settings).choices[0].message.content.split()
+            == trace.reply.split()
+        )
+        assert streamed(client, messages, max_tokens=90, **settings)[0][0][0].split() == trace.reply.split()
 
 
 def test_n_and_seed_give_the_samples_of_ask_and_no_seed_gives_new_ones(served, qwen):

@@ -276,4 +276,4 @@ def test_training_further_keeps_the_prompts_and_a_plain_control_stays_plain(job,
     job("first", prompt="reason", system="Be brief.", policy="none", max_steps=1)
     job("second", model=str(tmp_path / "first"), policy="auto", max_steps=1)
     model = tvc.load(tmp_path / "second", device="cpu")
-    assert (model.settle({}).prompt, model.settle({}).system, model.usual_look) == ("reason", "Be brief.", "periodic")
+    assert (model.settle({}).prompt, model.settle({}).system, model.usual_look()) == ("reason", "Be brief.", "periodic")

@@ -29,6 +29,7 @@ from tvc.data.formats.lines import table_suffix
 from tvc.data.formats.tables import SUFFIXES
 from tvc.diagnose.options import DiagnoseOptions
 from tvc.policy import parse_policy
+from tvc.runs.commands import command_line
 
 PlanFlags = Annotated[DiagnoseOptions, Parameter(name="*", group=Group("Diagnosis", sort_key=0), consume_multiple=True)]
 _DESCRIPTION_TOKENS = 256
@@ -75,6 +76,12 @@ def diagnose(
         print_json(summary)
     else:
         _show(summary)
+        if (step := summary["next"]) and len(words) == 1:
+            flags = {"model": model.model, "prompt": decoding.prompt, "max_image_tokens": decoding.max_image_tokens}
+            command = command_line(
+                ["eval", words[0]], [*flags.items(), *(("policy", each) for each in step["policies"])]
+            )
+            write(f"\n{step['text']} To see what helps:\n    {command}\n")
     note(f"Report: {out / 'report.html'} ({summary['seconds']:,.0f} s of generation)")
     if not summary["failed"] and not summary["complete"]:
         note(f"tvc: No problem had an image and a chain of {plan.cuts} tokens or more; try --prompt describe.")

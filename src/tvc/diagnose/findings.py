@@ -27,6 +27,21 @@ def findings(summaries: list[Record], cuts: int) -> list[str]:
     return sentences
 
 
+def next_step(summaries: list[Record], shrunk: float) -> Record | None:
+    """What seems to be the trouble, and the `policies` to compare. `shrunk` is a share of the problems."""
+    plain = next(summary for summary in summaries if summary["plain"])
+    intervals = [plain[f"{name}_change_ci"] for name in _MEASURES] if plain["attention"] else []
+    causes = {}
+    if shrunk >= 0.5:
+        causes["zoom"] = (
+            f"In {shrunk:.0%} of the problems the picture is shown at under half its size, so the model may never "
+            "have resolved what it is asked about."
+        )
+    if any(interval and interval[1] < 0 for interval in intervals):
+        causes["contrast"] = "The model drifts from the picture as it writes, which contrast works against."
+    return {"text": " ".join(causes.values()), "policies": ["none", *causes]} if causes else None
+
+
 def _change(name: str, before: float, after: float, ci: list[float] | None) -> str:
     label, number = _MEASURES[name]
     if ci and ci[0] <= 0 <= ci[1]:

@@ -12,12 +12,12 @@ from tvc.data.source import Data, DataOptions, DataPath
 from tvc.diagnose.curves import by_tenth, summarise
 from tvc.diagnose.examples import example, pack_heat
 from tvc.diagnose.figures import draw
-from tvc.diagnose.findings import findings
+from tvc.diagnose.findings import findings, next_step
 from tvc.diagnose.options import DiagnoseOptions
 from tvc.diagnose.reliance import measure
 from tvc.diagnose.removal import finish_without_images
 from tvc.engine.coroutines import Coroutine
-from tvc.inference.looking import settle
+from tvc.inference.looking import is_shrunk, settle
 from tvc.inference.model import Model
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
@@ -70,10 +70,12 @@ def diagnose(
             | summarise(runner.records(tasks[name]))
             for name, policy in chosen.items()
         ]
+        shrunk = [record["shrunk"] for _, record in runner.records(next(iter(tasks.values()))) if "shrunk" in record]
         summary = summaries[0] | runner.subject
         summary |= {
             "policies": summaries,
             "findings": findings(summaries, plan.cuts),
+            "next": next_step(summaries, sum(shrunk) / max(1, len(shrunk))),
             "failed": runner.failed,
             "complete": not runner.failures and all(each["n"] for each in summaries),
             "seconds": runner.seconds,
@@ -91,6 +93,7 @@ def _study(plan: DiagnoseOptions, graded: bool, policy: Policy, model: Model, re
     renderer, policy = settle(model.capabilities, renderer, policy)
     trace = yield from Reasoner(model.engine, renderer, policy).run()
     record: Record = {"trace": trace.to_record(), "pictures": " ".join(each.digest[:16] for each in renderer.pictures)}
+    record["shrunk"] = model.capabilities.observes and is_shrunk(renderer)
     if trace.chain_tokens < plan.cuts or not renderer.pictures:
         return record
     # Measuring comes first: its pass without the image leaves in the cache the prefix of every cut.

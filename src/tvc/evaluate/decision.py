@@ -1,12 +1,12 @@
 """One recommendation from a comparison. Picking the best of many must not flatter it."""
 
 import math
-import shlex
 from typing import Any
 
 from scipy import stats
 
 from tvc.core.storage import Record
+from tvc.runs.commands import command_line
 
 _AS_GOOD_POINTS, _MUCH_CHEAPER = 3, 0.5
 _POWER = 0.8
@@ -56,6 +56,5 @@ def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Rec
         )
     else:
         text = f"Keep {first['policy']}: no other policy scored higher."
-    given = {"model": model, "policy": chosen["policy"]} | {name: value for name, value in flags.items() if value}
-    words = [word for name, value in given.items() for word in (f"--{name.replace('_', '-')}", str(value))]
-    return {"policy": chosen["policy"], "text": text, "command": shlex.join(["tvc", "serve", *words])}
+    given = {"model": model, "policy": chosen["policy"]} | flags
+    return {"policy": chosen["policy"], "text": text, "command": command_line(["serve"], given.items())}

@@ -18,7 +18,7 @@ from tvc.data.rows import column_name
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.engine.coroutines import Coroutine
 from tvc.evaluate.decision import recommend
-from tvc.evaluate.flips import write_report
+from tvc.evaluate.report import write_report
 from tvc.evaluate.result import Evaluation
 from tvc.evaluate.scoreboard import Arm, findings, summarise
 from tvc.grading.judge import Judge, JudgeOptions
@@ -26,7 +26,7 @@ from tvc.grading.key import Verdict
 from tvc.inference.model import Model
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
-from tvc.options import PROMPT_NAMES, ClusterOptions, Options
+from tvc.options import ClusterOptions, Options
 from tvc.policy import Policy
 from tvc.runs.resuming import StoredSettings
 from tvc.runs.runner import open_run
@@ -70,7 +70,8 @@ def evaluate(
     problems, options = stored.problems(problems, data, options)
     model, samples = stored.model(model), stored.values.get("samples", 1) if samples is None else samples
     settings = model.settle(stored.keywords(Options, options))
-    chosen = stored.policies(model, policies, ("none", _usual_rival(model, settings, problems)))
+    describes = problems.metric == "objects" and model.capabilities.observes
+    chosen = stored.policies(model, policies, ("none", "contrast" if describes else model.usual_look(settings.prompt)))
     settings.check_samples(samples)
     if by and (by := column_name(by)) not in problems.unused_columns:
         raise unknown("column", by, problems.unused_columns or ["a column of your own"])
@@ -134,13 +135,6 @@ def evaluate(
         folder.write_json("summary.json", summary)
         write_report(folder.path, summary, list(arms.values()), problems, asdict(settings))
     return Evaluation(summary, folder.path.absolute())
-
-
-def _usual_rival(model: Model, options: Options, problems: ProblemSet) -> str:
-    """The look that suits the job: `usual_look` is for a long chain, or for a model that has its own."""
-    if not model.capabilities.observes or model.trained or model.opens_thinking or options.prompt in PROMPT_NAMES:
-        return model.usual_look
-    return "contrast" if problems.metric == "objects" else "zoom"
 
 
 def _reason(policy: Policy, sample: int, model: Model, renderer: Renderer) -> Coroutine[Record]:

@@ -24,10 +24,20 @@ def settle(capabilities: Capabilities, renderer: Renderer, policy: Policy) -> tu
     """The policy that this problem gets, and the renderer with its budget."""
     budget = policy.budget or renderer.options.max_image_tokens
     if policy.large == "zoom" and capabilities.observes:
-        shown = _PIXELS_A_TILE * budget / renderer.family.tile_tokens if budget else math.inf
+        shown = _pixels(renderer, budget) if budget else math.inf
         if any(each.is_page or max(each.size) ** 2 >= _FAR_OVER_BUDGET * shown for each in renderer.pictures):
             policy = replace(PRESETS["zoom"], budget=policy.budget, contrast=policy.contrast)
     return renderer.under(policy), policy
+
+
+def is_shrunk(renderer: Renderer) -> bool:
+    """Whether a picture is first shown at under half its width and height."""
+    views = renderer.first_views
+    return any(math.prod(view.picture.size) > 4 * _pixels(renderer, renderer.family.grid(view).cells) for view in views)
+
+
+def _pixels(renderer: Renderer, tokens: int) -> float:
+    return _PIXELS_A_TILE * tokens / renderer.family.tile_tokens
 
 
 def make_look(

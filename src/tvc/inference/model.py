@@ -19,7 +19,7 @@ from tvc.inference.reasoner import Event, Reasoner
 from tvc.models.checkpoint import Checkpoint, find_checkpoint
 from tvc.models.family import open_family
 from tvc.models.renderer import Renderer
-from tvc.options import THINKING_MAX_NEW_TOKENS, ModelOptions, Options
+from tvc.options import PROMPT_NAMES, THINKING_MAX_NEW_TOKENS, ModelOptions, Options
 from tvc.policy import Policy, parse_policies, parse_policy
 
 
@@ -157,10 +157,12 @@ class Model:
         """None where a server does not say."""
         return self.engine.context_length
 
-    @property
-    def usual_look(self) -> str:
+    def usual_look(self, prompt: str | None = None) -> str:
         """A policy under which this model does look back, to compare with `none`."""
-        return "auto" if self.trained and not self.trained.plain else "periodic"
+        if self.trained and not self.trained.plain:
+            return "auto"
+        writes_a_chain = self.opens_thinking or self.trained or prompt in PROMPT_NAMES
+        return "periodic" if writes_a_chain or not self.capabilities.observes else "zoom"
 
     def with_thinking(self, wanted: bool) -> "Model":
         """The same weights and engine, with the chat template's switch set."""

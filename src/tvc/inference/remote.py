@@ -49,9 +49,8 @@ class RemoteModel(Model):
     def context_length(self) -> int | None:
         return self._server.card.get("max_model_len") if self._kind == "chat" else self.engine.context_length
 
-    @property
-    def usual_look(self) -> str:
-        return "when=answer,place=turn,pool=1" if self._kind == "chat" else super().usual_look
+    def usual_look(self, prompt: str | None = None) -> str:
+        return "when=answer,place=turn,pool=1" if self._kind == "chat" else super().usual_look(prompt)
 
     def warm_up(self) -> None:
         """A hosted API would charge for it."""

@@ -25,6 +25,8 @@ from tvc.runs.solving import Task, solve
 if TYPE_CHECKING:  # a job that only calls a server has no use for torch
     from tvc.inference.model import Model
 
+_UNSTEADY_PROBLEMS = 32
+
 
 @contextmanager
 def open_run(
@@ -147,7 +149,7 @@ class Runner:
                         twins[item.id] = first
 
         self._clock = time.perf_counter()
-        with progress_bar("Reasoning", total, total - missing) as self._bar:
+        with progress_bar("Reasoning", total, total - missing, _UNSTEADY_PROBLEMS * len(tasks)) as self._bar:
             yield lacking()
         self.failures |= {twin: self.failures[first] for twin, first in twins.items() if first in self.failures}
 

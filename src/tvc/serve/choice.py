@@ -35,6 +35,12 @@ class StopFinder:
         self._held = text[settled:]
         return text[:settled]
 
+    def take_out(self, piece: str) -> tuple[str, str]:
+        """Like `feed`, but the text goes on after a stop string. Returns (the text, the stop string if one ended)."""
+        text, passed = self._held + piece, self.feed(piece)
+        found, self.found = self.found or "", None
+        return passed + (self.feed(text[len(passed) + len(found) :]) if found else ""), found
+
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
@@ -58,9 +64,10 @@ class Choice:
 
     def write(self, engine: Engine, policy: Policy) -> Coroutine[None]:
         self._reasoner = Reasoner(engine, self._renderer, policy, self._index, self._hear)
+        self._calls = StopFinder([policy.bridge_text] if any(each.is_models_call for each in policy.when) else [])
         self.trace = yield from self._reasoner.run()
         reasoning, content = self._state.finish()
-        content = self._held + content
+        content = self._held + self._calls.flush() + content
         if self._may_be_draft and not "".join([*self._content, content]).strip():  # the draft stands
             content = read_thinking(self.trace.reply).content
         self._say(reasoning, self._stops.feed(content) + self._stops.flush())
@@ -74,11 +81,14 @@ class Choice:
         reasoning, said = follow(self._state, event)
         if not isinstance(event, str):
             restarts = not isinstance(event, Look) or self._reasoner.has_restarted
+            self._held += self._calls.flush()
             self._say(self._held * restarts + reasoning + said, "")
             self._held, self._after_look = "" if restarts else self._held, not restarts
         elif self._reasoner.will_be_cued:
             self._say(reasoning + said, "")
         else:
+            said, call = self._calls.take_out(said)
+            reasoning += call
             if self._after_look and said:  # the image stood between: "5." and "5" are not 5.5
                 touches = self._last_said.strip() and said[0].strip()
                 said, self._after_look = f" {said}" if touches else said, False

@@ -82,4 +82,4 @@ def _with_page(service: Service, plan: ServeOptions) -> ASGIApp:
         return api
     from tvc.serve.page import add_page
 
-    return add_page(api, service, plan.policy)
+    return add_page(api, service, plan)

@@ -38,7 +38,7 @@ class Service:
     def __init__(self, model: Model, plan: ServeOptions, defaults: dict[str, Any]) -> None:
         """`defaults` are keywords of `Options`, for requests that do not set them."""
         self.model, self.name = model, plan.name or model.name
-        self._policy, self._defaults = model.policy(plan.policy), defaults
+        self._policy, self.defaults = model.policy(plan.policy), defaults
         model.settle(defaults)
         self.dispatcher = Dispatcher(self._start_engine)
         self.capacity = self.dispatcher.engine.max_batch + plan.max_queue
@@ -66,7 +66,7 @@ class Service:
         if count > self.capacity:
             raise InputError(f"n is {count} but the server holds {self.capacity} sequences at once; lower it.")
         model = self.model if thinking is None else self.model.with_thinking(thinking)
-        settings = model.settle(self._defaults | options)
+        settings = model.settle(self.defaults | options)
         if settings.temperature and "seed" not in options and not settings.seed:  # without a seed, a new draw
             settings = replace(settings, seed=secrets.randbits(63))
         return Order(model.renderer(problem, settings, chosen), chosen, count, stops)

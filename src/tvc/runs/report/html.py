@@ -19,8 +19,8 @@ _TEMPLATES = Environment(
 )
 
 
-def render(template: str, folder: Path, **values: Any) -> None:
-    with replacing(folder / "report.html") as file:
+def render(template: str, folder: Path, name: str = "report.html", **values: Any) -> None:
+    with replacing(folder / name) as file:
         file.write(_TEMPLATES.get_template(template).render(values).encode(errors="replace").decode())
 
 
