@@ -123,7 +123,7 @@ def test_a_changed_image_is_answered_again(swayed, problems, tmp_path):
 
 
 def test_runs_that_differ_never_mix(swayed, folders, problems, tmp_path):
-    evaluate(swayed, problems, out := tmp_path / "run")
+    evaluate(swayed, problems, out := tmp_path / "run", policies=["none", "periodic"])
     before = (out / "results.jsonl").read_bytes()
     (tmp_path / "other.jsonl").write_text('{"question": "Q", "image": "0.png", "answer": 1}')
     with pytest.raises(InputError, match=r"temperature 0\.0, not 1"):
@@ -264,7 +264,7 @@ def test_a_judge_gets_only_open_cases_and_its_failure_gives_no_score(server, tmp
 def test_an_evaluation_whose_judge_failed_is_incomplete_until_run_again(swayed, server, tmp_path):
     problems, options = write_problems(tmp_path, ["unity", "a pair"]), JudgeOptions(judge=server.url, judge_model="any")
     server.answer = lambda _: {"status": 404}
-    assert not evaluate(swayed, problems, tmp_path / "run", judge=options)["complete"]
+    assert not evaluate(swayed, problems, tmp_path / "run", policies=["none", "periodic"], judge=options)["complete"]
     assert "Incomplete" in (tmp_path / "run/report.html").read_text()
     server.answer = lambda _: {"content": "CORRECT"}
     assert evaluate(swayed, problems, tmp_path / "run", judge=options)["policies"][0]["score"] == 100
@@ -366,3 +366,15 @@ def test_a_reply_is_paired_with_what_it_answered_whatever_happens_to_the_files(q
         zip("01", replies, strict=True)
     )
     assert "changed while the job ran" in summary["failed"][0]["error"]
+
+
+def test_several_data_sets_get_a_folder_each_and_an_unweighted_mean(folders, qwen, script, tmp_path, capsys):
+    script(qwen, "1")
+    files = []
+    for name, answers in (("small", "1"), ("large", "1222")):
+        (tmp_path / name).mkdir()
+        files.append(str(write_problems(tmp_path / name, answers)))
+    flags = ["--model", str(folders["qwen2_vl"]), "--policy", "none", "--out", str(tmp_path / "run"), "--json"]
+    assert run(["eval", *files, *flags]) == 0
+    assert json.loads(capsys.readouterr().out)["mean"] == {"none": 62.5}
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["eval-large", "eval-small"]

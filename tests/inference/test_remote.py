@@ -56,6 +56,8 @@ def token_server(request, server, folders):
             if "token_ids" not in body:
                 return {"status": 400}
             urls = [part["url"] for part in body.get("content_parts", ())]
+            if any(len(url) < 40 for url in urls):
+                return {"status": 400}
             ids = generate(body["token_ids"], urls, body["sampling_params"]["max_tokens"])
             choices = [{"token_ids": ids[:2]}, {"token_ids": [*ids[2:], oracle.end_id], "finish_reason": "stop"}]
             return {"chunks": [{"choices": [choice]} for choice in choices]}
@@ -232,9 +234,9 @@ def test_an_outage_does_not_turn_a_token_server_into_a_chat_api(server, monkeypa
         tvc.load("big", base_url=server.url)
 
 
-def test_a_chat_api_gets_its_own_name_for_the_limit_but_is_never_sampled_unasked(server):
+def test_a_chat_api_gets_its_own_name_for_the_limit_and_is_sampled_unasked_only_with_a_warning(server, caplog):
     def answer(request):
-        refused = "max_tokens" if "max_tokens" in request else "temperature" if request["temperature"] != 1 else None
+        refused = "max_tokens" if "max_tokens" in request else "temperature" if request.get("temperature", 1) != 1 else None
         return {"status": 400, "message": f"Unsupported parameter: '{refused}'"} if refused else {"content": "Four."}
 
     server.answer = answer
@@ -242,4 +244,25 @@ def test_a_chat_api_gets_its_own_name_for_the_limit_but_is_never_sampled_unasked
     assert model.ask(IMAGE, "Why?", temperature=1, max_new_tokens=9).text == "Four."
     assert server.requests[-1]["max_completion_tokens"] == 9
     with pytest.raises(tvc.InputError, match="temperature"):
+        model.ask(IMAGE, "Why?", temperature=0.5)
+    assert (model.ask(IMAGE, "Why?").text, "samples at its own" in caplog.text) == ("Four.", True)
+
+
+@pytest.mark.parametrize("token_server", ["vllm"], indirect=True)
+def test_a_server_that_drops_images_or_tiles_them_otherwise_is_never_scored(token_server):
+    model = tvc.load("big", base_url=token_server.url)
+    chunk = {"choices": [{"token_ids": [5], "finish_reason": "stop"}], "usage": {"prompt_tokens": 30}}
+    token_server.answer = lambda body: {"chunks": [chunk]} if "token_ids" in body else {"status": 400}
+    with pytest.raises(ServerFailure, match="read a prompt of 30 tokens"):
         model.ask(IMAGE, "Why?")
+    with pytest.raises(tvc.InputError, match="ignores images"):
+        tvc.load("big", base_url=token_server.url)
+
+
+@pytest.mark.parametrize("token_server", ["vllm"], indirect=True)
+def test_results_say_that_a_server_did_not_pool(token_server, tmp_path):
+    policies = ["none", "when=start,pool=2"]
+    summary = evaluate(
+        tvc.load("big", base_url=token_server.url), write_problems(tmp_path, "1"), policies=policies, max_new_tokens=2
+    )
+    assert "not the paper's method" in summary["findings"][0]

@@ -1,7 +1,7 @@
 """`tvc distill`, `tvc curate` and `tvc synth`."""
 
 from collections.abc import Mapping
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -28,6 +28,7 @@ from tvc.cli.shared import (
 from tvc.core.errors import InputError
 from tvc.curate.options import CurateOptions
 from tvc.distill.options import TeacherOptions
+from tvc.options import ModelOptions
 from tvc.runs.chains import Lengths
 from tvc.synth.options import SynthOptions
 
@@ -89,6 +90,8 @@ def curate(
     *,
     out: Path,
     model: str | None = None,
+    zoom: bool = False,
+    prompt: str | None = None,
     as_json: JsonFlag = False,
     plan: CurationFlags = _CURATION,
     lengths: LengthFlags = _LENGTHS,
@@ -100,7 +103,25 @@ def curate(
         traces: The folder of `distill` or `synth`, a table with a `response` column, or ShareGPT.
         out: The folder for the curated traces and the report.
         model: The student, whose tokenizer counts the tokens.
+        zoom: Take problems with answers in place of chains, and make examples that look closer where the student
+            cannot read the answer at first: at a problem's `boxes`, or else at the crop that helps it most.
+        prompt: With --zoom, how the student is asked meanwhile: a template with {question}.
     """
+    if zoom:
+        if (replace(plan, max_image_tokens=None), lengths) != (_CURATION, _LENGTHS):
+            raise InputError(
+                "--zoom writes no chain to filter or caption; of those flags keep only --max-image-tokens."
+            )
+        problems, student = read_problems(traces, reading), open_model(ModelOptions(model=model))
+
+        from tvc.curate.zoom import curate_zoom
+
+        summary = curate_zoom(student, problems, out, prompt=prompt, max_image_tokens=plan.max_image_tokens)
+        _show(summary, as_json)
+        note(f"{summary['with_looks']:,} of them look closer. Next: tvc train {out} --out FOLDER")
+        return exit_status(summary)
+    if prompt:
+        raise InputError("--prompt is for --zoom; give the wording of chains to `tvc train`.")
     quieten_transformers()
 
     from tvc.curate.run import curate as run

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from tvc.cli.output import note, print_json, print_table, write
@@ -23,13 +24,14 @@ from tvc.cli.shared import (
     read_problems,
     usual_folder,
 )
+from tvc.core.errors import InputError
 from tvc.policy import parse_policy
 
 
 def evaluate(
     data: str,
     /,
-    *,
+    *more: str,
     out: Path | None = None,
     policy: tuple[str, ...] | None = None,
     samples: int | None = None,
@@ -47,6 +49,7 @@ def evaluate(
 
     Args:
         data: A file or folder of problems, or a benchmark's name.
+        more: Further ones. Each gets a folder inside the run's, and a last table gives their mean.
         out: The run's folder, by default under `runs/`. Run the command again to resume or extend it.
         policy: Give it once for each policy. The others are paired with the first. The default is `none`
             and the look that suits the model and the data.
@@ -57,25 +60,24 @@ def evaluate(
     for spec in policy or ():
         parse_policy(spec)
     decoding.check_samples(1 if samples is None else samples)
-    problems = read_problems(data, reading)
-    loaded, out = open_model(model), out or usual_folder("eval", data)
+    sets = {name: read_problems(name, reading) for name in (data, *more)}
+    loaded, out = open_model(model), out or usual_folder("evals" if more else "eval", data)
+    folders = {name: out / usual_folder("eval", name).name if more else out for name in sets}
+    if len(set(folders.values())) <= len(more):
+        raise InputError("Two of the data sets have the same name; rename one, or evaluate each by itself.")
 
     from tvc.evaluate.run import evaluate as run
 
-    summary = run(
-        loaded,
-        problems,
-        out,
-        policies=policy,
-        samples=samples,
-        by=by,
-        judge=judging,
-        cluster=cluster,
-        **asdict(decoding),
-    )
-    _show(summary, as_json)
-    note(f"Report: {out / 'report.html'} ({summary['seconds']:,.0f} s of generation)")
-    return exit_status(summary)
+    summaries = {}
+    settings: dict[str, Any] = {"policies": policy, "samples": samples, "by": by, "judge": judging, "cluster": cluster}
+    for name, problems in sets.items():
+        summaries[name] = summary = run(loaded, problems, folders[name], **settings, **asdict(decoding))
+        if not (more and as_json):
+            _show(summary, as_json)
+        note(f"Report: {folders[name] / 'report.html'} ({summary['seconds']:,.0f} s of generation)")
+    if more:
+        _show_together(summaries, as_json)
+    return max(map(exit_status, summaries.values()))
 
 
 def grade(
@@ -143,6 +145,21 @@ def _show(summary: Mapping[str, Any], as_json: bool) -> None:
     write("".join(f"{finding}\n" for finding in summary["findings"]))
     if advice := summary.get("recommendation"):
         write(f"\n{advice['text']}\n    {advice['command']}\n")
+
+
+def _show_together(summaries: Mapping[str, Any], as_json: bool) -> None:
+    """As in the paper, each benchmark counts equally. A policy that lacks a score has no mean."""
+    scores: dict[str, dict[str, float]] = {}
+    for name, summary in summaries.items():
+        for each in (each for each in summary["policies"] if each["score"] is not None):
+            scores.setdefault(each["policy"], {})[name] = each["score"]
+    means = {policy: fmean(own.values()) if len(own) == len(summaries) else None for policy, own in scores.items()}
+    if as_json:
+        print_json({"benchmarks": summaries, "mean": means})
+        return
+    cells = {policy: [*map(own.get, summaries), means[policy]] for policy, own in scores.items()}
+    rows = [[policy, *("" if cell is None else f"{cell:.1f}" for cell in own)] for policy, own in cells.items()]
+    print_table(["policy", *summaries, "mean"], rows)
 
 
 def _figures(figures: dict[str, Any], tested: bool) -> list[str]:

@@ -7,6 +7,7 @@ from itertools import accumulate, takewhile
 from typing import Any, Literal
 
 from tvc.core.answers import extract_answer
+from tvc.core.calls import without_call
 from tvc.core.context import LookView
 from tvc.core.images import Picture
 from tvc.core.reply import ReplyState
@@ -174,8 +175,9 @@ class Trace:
             elif isinstance(part, Cue):
                 standing = current = ""
             elif Trace(self.parts[index - 1 : index]).is_restarted_by(part):
-                standing, current = current.strip() or standing, ""
+                standing, current = without_call(current).strip() or standing, ""
             else:  # the image stood between: "5." and "5" are not 5.5
+                current = without_call(current)
                 current += "\n" if current.rstrip().endswith((".", "!", "?", "。")) else " "
         # A model may state its answer before it closes its thinking, and add nothing.
         only_thought = "" if state.thinking else with_thinking(self.reasoning, "")

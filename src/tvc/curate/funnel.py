@@ -49,6 +49,10 @@ class Funnel:
     ) -> Outcome:
         if isinstance(example, BadExample):
             return Outcome(name, reason=example.reason, detail=str(example))
+        if example.names_places:
+            return Outcome(
+                name, reason="unsupported", detail=f"Trace {name} has a look at a box; train on it as it is."
+            )
         if isinstance(pictures, InputError):
             return Outcome(name, reason="bad_image", detail=f"Trace {name}: {pictures}")
         digests = tuple(picture.digest for picture in pictures)

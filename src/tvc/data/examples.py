@@ -14,14 +14,15 @@ from typing import NamedTuple
 from more_itertools import chunked
 from PIL import Image
 
+from tvc.core.documents import load_pages
 from tvc.core.errors import InputError
-from tvc.core.images import Picture, load_picture
+from tvc.core.images import Box, Picture, is_pdf, load_picture
 from tvc.core.problem import Turn
 from tvc.core.storage import Record, replacing
 from tvc.data.rows import Row
 from tvc.grading.key import AnswerKey
 
-FORMAT_VERSION = 2  # adds turns that are not learnt; an example without one is still written as version 1
+FORMAT_VERSION = 2  # adds boxes, and turns that are not learnt; an example without either is still written as version 1
 _WINDOW = 256
 
 
@@ -32,6 +33,8 @@ class Revisit:
     text_offset: int
     caption: str = ""
     bridge: str | None = None  # None is the policy's; empty where the response holds its own
+    image: int | None = None  # the page, from 0, and the place on it, if the look is a closer one
+    box: Box | None = None
 
 
 @dataclass(frozen=True)
@@ -46,6 +49,10 @@ class Example:
     caption: str = ""
     verified: bool = False
     finished: bool = True
+
+    @property
+    def names_places(self) -> bool:
+        return any(look.box for look in self.looks)
 
     def to_record(self, folder: Path) -> Record:
         """Paths are relative to `folder`, into which images held in a table are written."""
@@ -66,7 +73,9 @@ class Example:
         }
         return (
             {
-                "format_version": 1 if all(turn.learnt for turn in self.history) else FORMAT_VERSION,
+                "format_version": 1
+                if all(turn.learnt for turn in self.history) and not self.names_places
+                else FORMAT_VERSION,
                 "id": self.id,
                 "question": self.question,
                 "images": [store_image(image, folder) for image in self.images],
@@ -91,7 +100,7 @@ class BadExample(InputError):
 def store_image(image: Path | bytes, folder: Path) -> str:
     """The image's path from `folder`. One that is held in a table is written there."""
     if isinstance(image, bytes):
-        kind = (Image.open(io.BytesIO(image)).format or "").lower()
+        kind = "pdf" if is_pdf(image) else (Image.open(io.BytesIO(image)).format or "").lower()
         path = folder / "images" / f"{hashlib.sha256(image).hexdigest()[:32]}.{kind}"
         if not path.exists():
             path.parent.mkdir(exist_ok=True)
@@ -107,20 +116,31 @@ class Checked(NamedTuple):
     pictures: tuple[Picture, ...] | InputError
 
 
-def with_pictures(rows: Iterable[tuple[str, Example | BadExample]]) -> Iterator[list[Checked]]:
-    """Window by window. Decoding is the only proof that an image can be trained on, and runs one window ahead."""
+def with_pictures(rows: Iterable[tuple[str, Example | BadExample]], documents: bool = False) -> Iterator[list[Checked]]:
+    """Window by window. Decoding is the only proof that an image can be trained on, and runs one window ahead.
+
+    With `documents`, a question's image may have several pages.
+    """
 
     @lru_cache(maxsize=65_536)
     def on_disk(path: Path) -> Picture:
         return replace(load_picture(path), content=path.absolute())
 
+    def pages(image: Path | bytes, may_be_document: bool) -> list[Picture]:
+        try:
+            return [on_disk(image) if isinstance(image, Path) else load_picture(image)]
+        except InputError:
+            if not may_be_document:
+                raise
+            return load_pages(image)
+
     def check(row: tuple[str, Example | BadExample]) -> Checked:
         if isinstance(example := row[1], BadExample):
             return Checked(*row, example)
         try:
-            return Checked(
-                *row, tuple(on_disk(each) if isinstance(each, Path) else load_picture(each) for each in example.images)
-            )
+            earlier = sum(turn.images for turn in example.history)
+            found = (pages(each, documents and index >= earlier) for index, each in enumerate(example.images))
+            return Checked(*row, tuple(chain.from_iterable(found)))
         except InputError as error:
             return Checked(*row, error)
 

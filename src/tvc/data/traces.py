@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tvc.core.checks import is_box
 from tvc.core.errors import InputError
 from tvc.core.problem import Turn
 from tvc.core.thinking import with_thinking
@@ -65,8 +66,8 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
         raise BadExample("malformed", row, "no response, or neither a question nor an image; fill it in.")
     stored_looks, history = row.items("looks") if ours else [], read_history(row)
     try:
-        looks = tuple(Revisit(**_with_count(look, "text_offset")) for look in stored_looks)
-    except TypeError as error:
+        looks = tuple(map(_revisit, stored_looks))
+    except (TypeError, ValueError) as error:
         raise BadExample("malformed", row, f"its looks cannot be read ({error}); correct them.") from None
     if not _is_well_formed(looks, history, len(response), len(images)):
         raise BadExample("malformed", row, "its looks or history do not fit its text and images; correct them.")
@@ -85,6 +86,11 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
     )
 
 
+def _revisit(fields: Any) -> Revisit:
+    fields = _with_count(_with_count(fields, "text_offset"), "image")
+    return Revisit(**fields | ({"box": tuple(map(float, fields["box"]))} if fields.get("box") else {}))
+
+
 def _with_count(fields: Any, name: str) -> Any:
     """Tools that pass records through a table write 12 as 12.0 or as "12"."""
     count = re.fullmatch(r"([0-9]{1,12})(?:\.0+)?", str({**fields}.get(name)))
@@ -96,7 +102,10 @@ def _is_well_formed(looks: tuple[Revisit, ...], history: tuple[Turn, ...], chara
     texts = [*(text for look in looks for text in (look.caption, look.bridge or "")), *(turn.text for turn in history)]
     return (
         all(isinstance(text, str) for text in texts)
-        and all(isinstance(number, int) and number >= 0 for number in offsets + shown)
+        and all(
+            isinstance(number, int) and number >= 0 for number in offsets + shown + [look.image or 0 for look in looks]
+        )
+        and all(look.box is None or is_box(look.box) for look in looks)
         and sorted([*offsets, characters]) == [*offsets, characters]
         and sum(shown) <= images
     )

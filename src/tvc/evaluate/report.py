@@ -29,7 +29,8 @@ def write_report(folder: Path, summary: Record, arms: list[Arm], problems: Probl
         {"file": f"report-{number}.html", "first": ids[0], "last": ids[-1]}
         for number, ids in enumerate(chunked(baseline.outcomes, PROBLEMS_A_PAGE), 1)
     ]
-    shared, shown = {"summary": summary, "pages": pages, "settings": settings}, {}
+    shared: Record = {"summary": summary, "pages": pages, "settings": settings}
+    shown: Record = {}
     for stale in folder.glob("report-[0-9]*.html"):
         stale.unlink()
     for page, cases in zip(pages, chunked(read_cases(folder, problems), PROBLEMS_A_PAGE), strict=False):

@@ -62,6 +62,7 @@ class Arm:
             self.counts["completion_tokens"] += facts["usage"]["completion_tokens"]
             self.counts["image_tokens"] += facts["usage"].get("image_tokens") or 0
             self.counts["uncounted_images"] += facts["usage"].get("image_tokens") is None
+            self.counts["shrunk"] += any(look.get("sent_sizes") and look["pool"] > 1 for look in facts["looks"])
             self.counts["look_tokens"] += sum((look["image_tokens"] or 0) for look in facts["looks"])
 
     @property
@@ -104,6 +105,8 @@ def _summarise(arm: Arm, baseline: Arm, comparisons: int, same_model: bool) -> d
         summary |= {"looked": arm.looked, "truncated": counts["length"], "looping": counts["loop"]}
         summary |= {name: counts[name] for name in ("completion_tokens", "look_tokens")}
         summary["image_tokens"] = None if counts["uncounted_images"] else counts["image_tokens"] / counts["traces"]
+    if counts["shrunk"]:
+        summary["shrunk_for_pooling"] = counts["shrunk"]
     if arm.objects:
         summary |= {name: _objects(arm, paired, side) for side, name in enumerate(("true_objects", "invented_objects"))}
     return summary
@@ -154,6 +157,10 @@ def findings(summaries: list[dict[str, Any]]) -> list[str]:
     first, sentences = summaries[0]["policy"], []
     for summary in summaries:
         name, difference = summary["policy"], summary["difference"]
+        if summary.get("shrunk_for_pooling"):
+            sentences.append(
+                f"{name}: a server cannot pool, so its looks showed a smaller image. That is not the paper's method."
+            )
         if summary["ungraded"]:
             sentences.append(f"{name}: incomplete, with {summary['ungraded']} responses that the judge did not grade.")
         elif not summary["tested"]:

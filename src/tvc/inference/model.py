@@ -39,7 +39,7 @@ class Model:
         self.family = open_family(
             checkpoint or find_checkpoint(options.model or default_models(self.device)[0]), options.thinking
         )
-        self.name = self.family.checkpoint.name
+        self.name = str(self.family.checkpoint.adapter or self.family.checkpoint.name)
         self.trained, self.opens_thinking = self.family.trained, self.family.chat.opens_thinking
         self.auto = self.trained.policy if self.trained else None
         self.family.enlarges &= not self._spares_tiles(self.device.type)
@@ -195,6 +195,8 @@ class Model:
             raise InputError("This server does not say how it counts an image's tokens; leave out the budget.")
         if not policy.can_look:
             return policy
+        if policy.offers_tool:
+            engine.check_continues("when=tool")
         if policy.place not in NEW_REPLY:
             engine.check_continues(f"place={policy.place} (unlike place=turn)")
         for trigger in policy.when:

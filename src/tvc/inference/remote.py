@@ -34,6 +34,8 @@ class RemoteModel(Model):
             self._kind, only_messages = "chat", str(error).rstrip(".")
             self.trained, self.opens_thinking, self.auto = None, False, parse_policy(_CHAT_AUTO)
             route, length = partial(chat, server), sys.maxsize  # only the server can tell what fits
+        if self._kind == "vllm":
+            tokens.check_vllm_reads_images(server, family)
         self.engine = RemoteEngine(route, server.explain, length, options.max_batch or DEFAULT_MAX_BATCH, only_messages)
         self._renderer_class = MessagesRenderer if only_messages else ShrinkingRenderer
         self.capabilities = self.engine.capabilities

@@ -108,9 +108,12 @@ class Chat:
         """A reply to learn from. Its think tags are the tokens that the model should write; the rest is text."""
         return "".join(span if index % 2 else self.escape(span) for index, span in enumerate(THINK_TAG.split(text)))
 
-    def opening(self, turns: Sequence[Turn]) -> str:
+    def opening(self, turns: Sequence[Turn], tools: Sequence[Message] = ()) -> str:
         """Markup up to the assistant's first word."""
-        return self._render(turns)
+        markup = self._render(turns, tools)
+        if tools and markup == self._render(turns):
+            raise InputError("This model's chat template offers no tools; use --policy zoom.")
+        return markup
 
     def choose_thinking(self, thinking: Switch) -> None:
         """Call this before anything else is rendered."""
@@ -152,9 +155,10 @@ class Chat:
             content += [{"type": "text", "text": self.escape(span)}] if span else []
         return {"role": turn.role, "content": content if turn.text else [*content, {"type": "text", "text": ""}]}
 
-    def _render(self, turns: Sequence[Turn]) -> str:
+    def _render(self, turns: Sequence[Turn], tools: Sequence[Message] = ()) -> str:
         messages = list(map(self._message, turns))
-        switch = {} if self.thinking == "auto" else {"enable_thinking": self.thinking == "on"}
+        switch: Message = {} if self.thinking == "auto" else {"enable_thinking": self.thinking == "on"}
+        switch |= {"tools": list(tools)} if tools else {}
         try:
             return self.tokenizer.apply_chat_template(
                 messages, chat_template=self._template, tokenize=False, add_generation_prompt=True, **switch

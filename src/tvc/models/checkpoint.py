@@ -3,7 +3,7 @@
 import hashlib
 import json
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from huggingface_hub import hf_hub_download, snapshot_download
@@ -26,6 +26,7 @@ FAMILIES = {
     "gemma3": "tvc.models.families.gemma3:Gemma3",
 }
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
+_ADAPTER_FILE = "adapter_config.json"
 _ABOUT_THE_RUN = ("settings.json", "summary.json")  # in a folder that `train` wrote
 # Hashing all of a large model would take a minute, and training changes whole tensors.
 _SAMPLES, _SAMPLE_BYTES = 4096, 16 * 1024
@@ -37,9 +38,13 @@ class Checkpoint:
     folder: Path
     model_type: str
     revision: str | None  # the hub's commit; None for a local folder
+    adapter: Path | None = None  # a PEFT adapter's folder, to be merged into these weights
 
     def identity(self) -> str:
         """Changes when the model does, but not when a local folder is moved."""
+        if self.adapter:
+            own = replace(self, folder=self.adapter, revision=None, adapter=None)
+            return f"{own.identity()} on {replace(self, name='base', adapter=None).identity()}"
         if self.revision:
             return f"{self.name}@{self.revision}"
         digest = hashlib.sha256()
@@ -79,6 +84,8 @@ def find_checkpoint(name: str, runs_here: bool = True) -> Checkpoint:
     A hub id may end in @revision.
     """
     folder = Path(name).expanduser()
+    if (folder / _ADAPTER_FILE).is_file() and not (folder / "config.json").exists():
+        return _adapted(name, folder, runs_here)
     if folder.is_dir():
         return Checkpoint(name, folder, _model_type(name, folder / "config.json", runs_here), None)
     if folder.exists() or name.startswith((".", "/", "~")) or name.count("/") > 1:
@@ -96,6 +103,19 @@ def find_checkpoint(name: str, runs_here: bool = True) -> Checkpoint:
     return Checkpoint(name, config.parent, model_type, config.parent.name)
 
 
+def _adapted(name: str, folder: Path, runs_here: bool) -> Checkpoint:
+    try:
+        settings = json.loads((folder / _ADAPTER_FILE).read_bytes())
+        base = "@".join(filter(None, (settings["base_model_name_or_path"], settings.get("revision"))))
+        if not base or Path(base, _ADAPTER_FILE).is_file():
+            raise ValueError("it names no whole model")
+    except (OSError, ValueError, KeyError, TypeError) as error:
+        raise InputError(
+            f"Adapter {name!r} has no usable {_ADAPTER_FILE} ({first_line(error)}); name its base model there."
+        ) from error
+    return replace(find_checkpoint(base, runs_here), adapter=folder)
+
+
 def _unreachable(name: str, error: Exception) -> InputError:
     return InputError(
         f"Cannot fetch model {name!r} from the hub ({first_line(error).partition('. ')[0]}); "
@@ -104,7 +124,10 @@ def _unreachable(name: str, error: Exception) -> InputError:
 
 
 def _quantised(name: str) -> InputError:
-    return InputError(f"Model {name!r} is quantised; use an unquantised checkpoint of {', '.join(FAMILIES)}.")
+    return InputError(
+        f"Model {name!r} is quantised; run it on vLLM and give --base-url, "
+        f"or use an unquantised checkpoint of {', '.join(FAMILIES)}."
+    )
 
 
 def _model_type(name: str, config_file: Path, runs_here: bool) -> str:

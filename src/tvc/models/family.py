@@ -2,6 +2,7 @@
 
 import json
 import pkgutil
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -89,6 +90,8 @@ class Family(ABC):
         self.chat = Chat(checkpoint.folder)
         self.trained = read_trained_defaults(checkpoint.folder)
         self.image_token_id = self.config.image_token_id
+        if self.image_token_id >= len(self.chat.tokenizer):  # without its files, a tokenizer is nearly empty
+            raise _unloadable(checkpoint, "its tokenizer.json is missing, or is another model's")
         self.placeholder_ids = (self.image_token_id,)
         settings_file = checkpoint.folder / "generation_config.json"
         self._generation = json.loads(settings_file.read_bytes()) if settings_file.exists() else {}
@@ -185,6 +188,15 @@ class Family(ABC):
         model, report = loaded
         if missing := sorted(report["missing_keys"]):  # transformers would fill these in at random
             raise _unloadable(self.checkpoint, f"{len(missing)} weights are missing, such as {missing[0]}")
+        if adapter := self.checkpoint.adapter:
+            from peft import PeftModel
+
+            try:
+                with warnings.catch_warnings():
+                    warnings.filterwarnings("error", ".*missing adapter keys")
+                    model = PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
+            except Exception as error:
+                raise InputError(f"Cannot apply the adapter in {adapter}: {first_line(error)[:200]}.") from error
         return model.requires_grad_(False)
 
     def published_sampling(self) -> dict[str, Any]:
@@ -194,8 +206,13 @@ class Family(ABC):
         is_greedy = own.get("top_k") == 1 or min(own.get("temperature", 1), own.get("top_p", 1)) < 0.1
         return usual if is_greedy or not own else {"temperature": 1.0} | own
 
+    def _configured_end(self) -> Any:
+        """As written, since a config class has defaults that belong to another vocabulary."""
+        written = json.loads((self.checkpoint.folder / "config.json").read_bytes())
+        return written.get("eos_token_id") or written.get("text_config", {}).get("eos_token_id")
+
     def _stop_ids(self) -> frozenset[int]:
-        listed = self._generation.get("eos_token_id")
+        listed = self._generation.get("eos_token_id", self._configured_end())
         stops = {self.chat.tokenizer.eos_token_id, *(listed if isinstance(listed, list) else [listed])}
         # Whatever the files say, a reply ends with the control token that the template puts after one.
         stops.update(token for token in self.chat.around_reply[1][:1] if token in self.chat.control_ids)

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from tvc.core.calls import ZOOM_TOOL
 from tvc.core.context import Context, LookView, Message, Tokens, View
 from tvc.core.errors import InputError
 from tvc.core.images import Box, Picture
@@ -21,7 +22,15 @@ from tvc.policy.triggers import Trigger
 class Renderer:
     """The contexts of one problem. The chat template only ever sees the question; a thought stays token ids."""
 
-    def __init__(self, family: Family, problem: Problem, options: Options, wording: Wording | None = None) -> None:
+    def __init__(
+        self,
+        family: Family,
+        problem: Problem,
+        options: Options,
+        wording: Wording | None = None,
+        offers_tool: bool = False,
+    ) -> None:
+        self._tools = [ZOOM_TOOL] * offers_tool
         self.problem = problem = problem.loaded()
         self.family, self.options, self.pictures = family, options, problem.pictures()
         self.sizes = [picture.size for picture in self.pictures]
@@ -34,19 +43,18 @@ class Renderer:
         if options.system is not None and self.turns[0].role != "system":
             self.turns.insert(0, Turn("system", options.system))
         self._shown: dict[tuple[int, Box, bool], Picture] = {}  # features last as long as their picture does
-        self._budgeted: dict[int | None, Renderer] = {}
+        self._budgeted: dict[tuple[int | None, bool], Renderer] = {}
 
     def under(self, policy: Policy) -> "Renderer":
-        """With the policy's budget for each image."""
+        """With the policy's budget for each image, and its tool."""
         budget = policy.budget or self.options.max_image_tokens
         budget = self.tile_tokens if not budget and policy.can_look and policy.selector.starts_coarse else budget
-        if budget == self.options.max_image_tokens:
+        if (key := (budget, policy.offers_tool)) == (self.options.max_image_tokens, bool(self._tools)):
             return self
-        if budget not in self._budgeted:
-            self._budgeted[budget] = type(self)(
-                self.family, self.problem, replace(self.options, max_image_tokens=budget), self.wording
-            )
-        return self._budgeted[budget]
+        if key not in self._budgeted:
+            options = replace(self.options, max_image_tokens=budget)
+            self._budgeted[key] = type(self)(self.family, self.problem, options, self.wording, policy.offers_tool)
+        return self._budgeted[key]
 
     @property
     def tile_tokens(self) -> int | None:
@@ -90,7 +98,7 @@ class Renderer:
             raise InputError(
                 f"The prompt has {characters:,} characters but the context holds {most:,} tokens; shorten it."
             )
-        return self._splice(self.family.chat.opening(self.turns), self.first_views)
+        return self._splice(self.family.chat.opening(self.turns, self._tools), self.first_views)
 
     @cached_property
     def prompt_tokens(self) -> int:
@@ -110,7 +118,9 @@ class Renderer:
         moves = [index for index, part in enumerate(parts) if isinstance(part, Look) and part.place == "move"]
         first_shown = max(moves, default=0)
         prompt = (
-            self.prompt if len(views) == len(self.pictures) else self._splice(self.family.chat.opening(turns), views)
+            self.prompt
+            if len(views) == len(self.pictures)
+            else self._splice(self.family.chat.opening(turns, self._tools), views)
         )
         context = list(self.without_images.prompt if moves else prompt)
         for index, part in enumerate(parts):
@@ -175,7 +185,13 @@ class Renderer:
     def without_images(self) -> "Renderer":
         """The same question, asked with no image. In its contexts a look keeps only its bridge."""
         history = [replace(turn, images=0) for turn in self.problem.history]
-        return type(self)(self.family, Problem(self.problem.question or "?", None, history), self.options, self.wording)
+        return type(self)(
+            self.family,
+            Problem(self.problem.question or "?", None, history),
+            self.options,
+            self.wording,
+            bool(self._tools),
+        )
 
     def _count_cells(self, view: View) -> int | None:
         return self.family.grid(view).cells
@@ -183,7 +199,10 @@ class Renderer:
     def _look(self, look: Look, views: list[View]) -> Context:
         chat = self.family.chat
         if look.place == "turn":
-            return self._splice(chat.next_turn(look.bridge, len(views)), views)
+            markup, images = chat.next_turn(look.bridge, len(views)), self.family.image_markup * len(views)
+            if look.trigger == "tool" and views:
+                markup = markup.replace(images, f"<tool_response>\n{images}\n</tool_response>")
+            return self._splice(markup, views)
         return self._splice(chat.escape(look.text) + self.family.image_markup * len(views), views)
 
     def _splice(self, markup: str, views: list[View]) -> Context:

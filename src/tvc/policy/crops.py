@@ -1,13 +1,14 @@
 """Closer looks: crops from an image's own pixels, where the model reads or, as controls, elsewhere."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice
+from dataclasses import dataclass, replace
+from itertools import islice, product
 from random import Random
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
+from tvc.core.calls import called_view
 from tvc.core.context import LookView
 from tvc.core.errors import InputError
 from tvc.policy.selection import HEAT_SIDE, Scene, Selector
@@ -77,6 +78,15 @@ class Anywhere(Crops):
         return super().__str__().replace("anywhere", "random")
 
 
+class Sweep(Crops):
+    """Every place, each crop half over the last."""
+
+    def windows(self, scene: Scene) -> Iterator[Window]:
+        for image, size in enumerate(scene.sizes):
+            starts = ([*range(0, HEAT_SIDE - length, -(-length // 2)), HEAT_SIDE - length] for length in _shape(size))
+            yield from product([image], *starts)
+
+
 class Boxes(Crops):
     """Around the problem's own boxes: the best that any choice could do."""
 
@@ -90,6 +100,18 @@ class Boxes(Crops):
 
 def _centred(start: float, stop: float, length: int) -> int:
     return min(max(0, round(((start + stop) * HEAT_SIDE - length) / 2)), HEAT_SIDE - length)
+
+
+@dataclass(frozen=True)
+class Written(Selector):
+    """The box that the model has just asked for. If it names no place that exists, it gets the first image whole."""
+
+    def views(self, scene: Scene) -> Iterable[LookView]:
+        view = called_view(scene.text)
+        return [replace(view if view and view.image < len(scene.sizes) else LookView(0), budget=scene.tile_tokens)]
+
+    def __str__(self) -> str:
+        return "written"
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,22 @@ from tvc.core.checks import check_count, check_number, check_text, is_box
 from tvc.core.context import LookView
 from tvc.core.errors import InputError, unknown
 from tvc.core.trace import Place, Show
-from tvc.policy.crops import MAX_CROPS, Anywhere, Boxes, Crops, Fixed, Zoom
+from tvc.policy.crops import MAX_CROPS, Anywhere, Boxes, Crops, Fixed, Written, Zoom
 from tvc.policy.custom import CLASS_NAME, Custom, CustomCompressor, CustomSelector, CustomTrigger, instantiate
 from tvc.policy.selection import Attended, Diverse, Pool, Scene, Selector
-from tvc.policy.triggers import Answer, Attention, Bridge, Every, Margin, Midpoint, Reflection, Start, Trigger
+from tvc.policy.triggers import (
+    Answer,
+    Attention,
+    Box,
+    Bridge,
+    Every,
+    Margin,
+    Midpoint,
+    Reflection,
+    Start,
+    Tool,
+    Trigger,
+)
 
 MAX_POOL = 256
 MAX_SPEC_CHARACTERS = 4096
@@ -75,7 +87,12 @@ class Policy:
     def bridge_text(self) -> str:
         if self.bridge is not None:
             return self.bridge
-        return _USER_BRIDGE if self.place == "turn" and Bridge() not in self.when else _OWN_BRIDGE
+        is_called_for = any(trigger.is_models_call for trigger in self.when)
+        return _USER_BRIDGE if self.place == "turn" and not is_called_for else _OWN_BRIDGE
+
+    @property
+    def offers_tool(self) -> bool:
+        return self.can_look and Tool() in self.when
 
     @property
     def can_look(self) -> bool:
@@ -130,6 +147,7 @@ PRESETS = {
     "paper": Policy(when=(Midpoint(),), place="move", pool=4, max_looks=1),
     "periodic": Policy(when=(Reflection(), Every(512)), place="append", pool=4, max_looks=4),
     "zoom": Policy(when=(Start(),), place="prompt", select=Zoom(), max_looks=1),
+    "tool": Policy(when=(Tool(),), place="turn", select=Written()),
     "contrast": Policy(contrast=1.0),
     # Only when the model asks: a look that is forced on it can derail its chain, even if nothing is taken away.
     "auto": Policy(when=(Bridge(),), place="append", pool=4, max_looks=4),
@@ -159,7 +177,7 @@ def _share(text: str) -> float:
 
 
 _PLAIN: dict[str, Trigger] = {
-    str(trigger): trigger for trigger in (Start(), Midpoint(), Reflection(), Bridge(), Answer())
+    str(trigger): trigger for trigger in (Start(), Midpoint(), Reflection(), Bridge(), Box(), Tool(), Answer())
 }
 
 
@@ -195,11 +213,13 @@ def _selector(text: str) -> Selector | str | None:
         if not all(map(is_box, boxes)) or len(boxes) > MAX_CROPS:
             raise InputError(f"{text[:80]!r} needs boxes as left/top/right/bottom in fractions, as in fixed:0/0/1/0.2.")
         return Fixed(tuple(boxes))
-    if text.lower() == "none":
-        return None
+    if text.lower() in ("none", "written"):
+        return Written() if text.lower() == "written" else None
     if CLASS_NAME.fullmatch(text):
         return text
-    raise unknown("compressor", text, ["attended:F", "diverse:F", *_CROPS, "fixed:BOX", "none", "module:Class"])
+    raise unknown(
+        "compressor", text, ["attended:F", "diverse:F", *_CROPS, "fixed:BOX", "written", "none", "module:Class"]
+    )
 
 
 _READERS: dict[str, Callable[[str], Any]] = {

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from tvc.core.calls import PLACE, TOOL_CALL_END
 from tvc.core.context import Signal
 
 REFLECTION_MARKER = re.compile(
@@ -108,6 +109,28 @@ class Bridge(Trigger):
     def fires(self, progress: Progress) -> bool:
         reach = len(progress.bridge) + len(progress.piece) - 1
         return bool(progress.piece) and progress.bridge in progress.text[-reach:]
+
+
+@dataclass(frozen=True)
+class Box(Trigger):
+    """The model writes the bridge, and then the page and the box that it wants."""
+
+    is_models_call = True
+    waits_for_sentence = False
+
+    def fires(self, progress: Progress) -> bool:
+        return "]" in progress.piece and bool(PLACE.search(progress.text[-64:]))
+
+
+@dataclass(frozen=True)
+class Tool(Trigger):
+    """The model calls the zoom tool, which the prompt offers it."""
+
+    is_models_call = True
+    waits_for_sentence = False
+
+    def fires(self, progress: Progress) -> bool:
+        return ">" in progress.piece and progress.text.rstrip().endswith(TOOL_CALL_END)
 
 
 @dataclass(frozen=True)

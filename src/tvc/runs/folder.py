@@ -19,6 +19,7 @@ WORK_FILES = {
     "diagnose": "traces.jsonl",
     "distill": "replies.jsonl",
     "curate": "captions.jsonl",
+    "zoom": "crops.jsonl",
     "synth": "problems.jsonl",
     "train": "saves.jsonl",
 }

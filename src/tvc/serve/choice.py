@@ -13,6 +13,7 @@ from tvc.engine.protocol import Engine
 from tvc.inference.reasoner import Event, Reasoner
 from tvc.models.renderer import Renderer
 from tvc.policy import Policy
+from tvc.policy.triggers import Box
 
 
 class StopFinder:
@@ -59,11 +60,12 @@ class Choice:
         self._content: list[str] = []
         self._held = ""  # until it is known to be no draft
         self._last_said = ""
-        self._may_be_draft = self._after_look = False
+        self._may_be_draft = self._after_look = self._in_call = False
         self.trace = Trace()
 
     def write(self, engine: Engine, policy: Policy) -> Coroutine[None]:
         self._reasoner = Reasoner(engine, self._renderer, policy, self._index, self._hear)
+        self._names_place = Box() in policy.when
         self._calls = StopFinder([policy.bridge_text] if any(each.is_models_call for each in policy.when) else [])
         self.trace = yield from self._reasoner.run()
         reasoning, content = self._state.finish()
@@ -81,13 +83,17 @@ class Choice:
         reasoning, said = follow(self._state, event)
         if not isinstance(event, str):
             restarts = not isinstance(event, Look) or self._reasoner.has_restarted
-            self._held += self._calls.flush()
+            self._held, self._in_call = self._held + self._calls.flush(), False
             self._say(self._held * restarts + reasoning + said, "")
             self._held, self._after_look = "" if restarts else self._held, not restarts
         elif self._reasoner.will_be_cued:
             self._say(reasoning + said, "")
         else:
             said, call = self._calls.take_out(said)
+            if self._in_call:  # the place follows the bridge, on its line
+                said, call, self._in_call = "", said, "\n" not in said
+            elif call:
+                self._in_call = self._names_place
             reasoning += call
             if self._after_look and said:  # the image stood between: "5." and "5" are not 5.5
                 touches = self._last_said.strip() and said[0].strip()

@@ -7,7 +7,7 @@ from tvc.core.checks import check_count
 from tvc.core.errors import unknown
 
 Split = Literal["train", "validation", "test"]
-Kind = Literal["chart", "table", "grid"]
+Kind = Literal["chart", "table", "grid", "ledger"]
 MAX_STEPS = 16  # a chart and a table have this many digits
 
 
@@ -17,7 +17,8 @@ class SynthOptions:
 
     Attributes:
         split: No image is in two splits, whatever the seeds.
-        kind: Draw only this kind of picture. The default is each in turn.
+        kind: Draw only this kind of picture. The default is `chart`, `table` and `grid` in turn. A `ledger` is
+            large, with print too fine for one tile; each of its questions is one reading, and has a box.
         steps: Readings of the image in each problem, from 2 to 16. This sets the chain's length.
         min_steps: Give each problem a number of readings from this up to `steps`.
         join: The answer is the digits side by side, and not their total. It needs no arithmetic, at which a small

@@ -17,7 +17,7 @@ from tvc.grading.key import AnswerKey
 from tvc.runs.folder import RunFolder
 from tvc.runs.resuming import StoredSettings
 from tvc.synth.options import Split, SynthOptions
-from tvc.synth.scenes import KINDS, Scene, Step
+from tvc.synth.scenes import KINDS, Ledger, Scene, Step
 
 MAX_PROBLEMS = 10_000_000
 
@@ -57,14 +57,15 @@ def synth(count: int, out: DataPath, plan: SynthOptions | None = None) -> dict[s
                 traces.write(json_line(record))
                 asked = {name: record[name] for name in ("id", "question", "answer", "caption")}
                 details = {"image": record["images"][0], "cluster": name, "kind": scene.noun, "steps": len(steps)}
-                problems.write(json_line(asked | details))
+                boxes = [step.box for step in steps if step.box]
+                problems.write(json_line(asked | details | ({"boxes": boxes} if boxes else {})))
                 bar.update()
     return {"problems": count, "images": images, "split": plan.split}
 
 
 def _problems(plan: SynthOptions) -> Iterator[tuple[Scene, str, list[Step]]]:
     """(scene, its image's name, a question's steps), for ever."""
-    kinds, splits = list(KINDS.values()), get_args(Split)
+    kinds, splits = [Ledger] if plan.kind == Ledger.noun else list(KINDS.values()), get_args(Split)
     for number in count():
         chance = Random(f"{plan.seed} {plan.split} {number}")
         while True:
@@ -93,7 +94,7 @@ def _worked(scene: Scene, steps: list[Step], join: bool) -> str:
     totals, noun = _running(steps, join), "number" if join else "total"
     lines = [f"I will read the {scene.noun} one value at a time and keep a running {noun}."]
     for index, step in enumerate(steps):
-        if index == len(steps) // 2:
+        if 0 < index == len(steps) // 2:
             lines.append(f"Wait, the next values need a fresh reading of the {scene.noun}.")
         sign = "+" if step.sign > 0 else "-"
         sum_so_far = f"{totals[index - 1]} {sign} {step.digit} = " if index and not join else ""

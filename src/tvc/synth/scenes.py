@@ -1,4 +1,4 @@
-"""Three kinds of picture, each a set of named digits, with questions that read one more of them at every step."""
+"""Kinds of picture, each a set of named numbers, with questions that read one more of them at every step."""
 
 from abc import ABC, abstractmethod
 from functools import cache
@@ -19,10 +19,12 @@ class Step(NamedTuple):
     reading: str  # in the trace, up to the digit that is read
     digit: int
     sign: int = 1
+    box: tuple[float, ...] | None = None  # where it stands, if it needs a closer look
 
 
 class Scene(ABC):
     noun: str
+    side = SIDE
 
     @abstractmethod
     def __init__(self, chance: Random) -> None: ...
@@ -42,7 +44,7 @@ class Scene(ABC):
         return f"Start with {steps[0].instruction}. Then {rest}. What is the {'number' if join else 'total'}?"
 
     def image(self) -> Image.Image:
-        image = Image.new("RGB", (SIDE, SIDE), "white")
+        image = Image.new("RGB", (self.side, self.side), "white")
         self.draw(ImageDraw.Draw(image))
         return image
 
@@ -158,4 +160,30 @@ class Grid(Scene):
         return f"{arrival} row {row + 1}, column {column + 1}, which is"
 
 
-KINDS: dict[str, type[Scene]] = {kind.noun: kind for kind in (Chart, Table, Grid)}
+class Ledger(Scene):
+    """One tile shows where each name stands, but not its code."""
+
+    noun, side = "ledger", 4 * SIDE
+
+    def __init__(self, chance: Random) -> None:
+        self.codes = {name: chance.randint(10_000, 99_999) for name in chance.sample(_TREES, len(_TREES))}
+        self.centres = {name: (512 + 1024 * (at % 2), 190 + 330 * (at // 2)) for at, name in enumerate(self.codes)}
+
+    def draw(self, canvas: ImageDraw.ImageDraw) -> None:
+        for name, (x, y) in self.centres.items():
+            _write(canvas, x - 140, y, name, 96)
+            _write(canvas, x + 140, y, self.codes[name], 22)
+
+    def caption(self) -> str:
+        return f"The codes are: {', '.join(f'{name} {code}' for name, code in self.codes.items())}."
+
+    def steps(self, chance: Random, count: int) -> list[Step]:
+        x, y = self.centres[name := chance.choice(list(self.codes))]
+        box = tuple(round(edge / self.side, 4) for edge in (x - 260, y - 50, x + 190, y + 50))
+        return [Step(name, f"The code beside {name} is", self.codes[name], box=box)]
+
+    def question(self, steps: list[Step], join: bool) -> str:
+        return f"What is the code beside {steps[0].instruction}?"
+
+
+KINDS: dict[str, type[Scene]] = {kind.noun: kind for kind in (Chart, Table, Grid)}  # drawn in turn

@@ -9,7 +9,8 @@ from tvc.core.checks import check_count, check_number, check_text
 from tvc.core.errors import InputError, first_line, unknown
 from tvc.options import ModelOptions, Options, Switch
 from tvc.policy import Policy, parse_policy
-from tvc.policy.triggers import Bridge
+from tvc.policy.crops import Written
+from tvc.policy.triggers import Box, Bridge
 
 Tracker = Literal["tensorboard", "wandb"]
 _RECIPES = Path(__file__).parent / "recipes"
@@ -23,7 +24,8 @@ class TrainOptions:
     Attributes:
         model: The student: a hub id or a folder. The default is SmolVLM-256M on a CPU and Qwen2-VL on a GPU.
         policy: How looks are laid out, as in `place=move,pool=2`; the data says where they fall. The default is
-            `place=append,pool=4`. `none` is plain fine-tuning, without bridge, look or caption.
+            `place=append,pool=4`, or `select=written` for data whose looks name boxes. `none` is plain
+            fine-tuning, without bridge, look or caption.
         max_image_tokens: Budget for each image, stored with the model. The default is the model's own.
         system: System prompt, for rows that have none. It is stored with the model, as is `prompt`.
         prompt: `reason` adds the paper's step-by-step request; anything else is a template with {question}.
@@ -120,7 +122,8 @@ class TrainOptions:
             raise InputError(
                 "select depends on a model's own features and attention; train with pool, and select later."
             )
-        return replace(policy, when=(Bridge(),), large="same") if policy.can_look else Policy()
+        call = Box() if policy.select == Written() else Bridge()
+        return replace(policy, when=(call,), large="same") if policy.can_look else Policy()
 
 
 def given_settings(recipe: str | Path | None, settings: dict[str, Any]) -> dict[str, Any]:

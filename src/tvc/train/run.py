@@ -17,7 +17,9 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import broadcast_object_list
 
 from tvc.core.errors import InputError
+from tvc.data.examples import Example
 from tvc.data.source import Data, DataOptions, DataPath
+from tvc.data.traces import read_examples
 from tvc.engine.devices import choose_device, default_models
 from tvc.models.checkpoint import find_checkpoint
 from tvc.models.family import Family, open_family
@@ -65,13 +67,14 @@ def train(
         family = _open_fitting(plan, accelerator)
         torch.manual_seed(plan.seed)
         model, _ = load_trainable(family, plan.lora_rank)
-    plan = _settled(plan, family, model, accelerator.device)
+    reading = stored.options(DataOptions, data)
+    plan = _settled(_suited_to(plan, traces, reading, family), family, model, accelerator.device)
 
     with ExitStack() as held:
         folder, shared = None, [None] * 4
         if accelerator.is_main_process:
             folder = held.enter_context(open_folder(out, family, plan))
-            shared = prepare(folder, traces, stored.options(DataOptions, data), family, model, plan)
+            shared = prepare(folder, traces, reading, family, model, plan)
         corpus, rows, saves, cache_bytes = broadcast_object_list(shared)
         steps = plan.max_steps or plan.epochs * steps_in_epoch(len(corpus.training), plan.batch_size)
         history = History(out, rows, saves, folder.work if folder else None, accelerator.log)
@@ -181,6 +184,14 @@ def _learn(
         for tracker in accelerator.trackers:
             tracker.finish()
     return checkpoints.gather_learnt(trainer)
+
+
+def _suited_to(plan: TrainOptions, traces: Data, reading: DataOptions, family: Family) -> TrainOptions:
+    """Data whose looks name boxes teaches those, after a first view of one tile."""
+    if not any(isinstance(each, Example) and each.names_places for _, each in read_examples(traces, reading)):
+        return plan
+    policy = "select=written" if plan.policy == "auto" else plan.policy
+    return replace(plan, policy=policy, max_image_tokens=plan.max_image_tokens or family.tile_tokens)
 
 
 def _trained_policy(plan: TrainOptions, corpus: Corpus) -> Policy:

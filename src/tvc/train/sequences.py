@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from tvc.core.answers import ANSWER_MARKER
-from tvc.core.context import Context, Tokens
+from tvc.core.calls import place_text
+from tvc.core.context import Context, LookView, Tokens
 from tvc.core.errors import InputError
 from tvc.core.images import Picture
 from tvc.core.problem import Problem
@@ -21,7 +22,7 @@ from tvc.models.flat import flatten
 from tvc.models.renderer import Renderer
 from tvc.options import Options
 from tvc.policy import Policy
-from tvc.policy.triggers import Bridge
+from tvc.policy.triggers import Box
 from tvc.train.trainable import TrainingSequence
 
 # A last sentence that asks for the image.
@@ -46,6 +47,8 @@ def sequences(
 def as_trace(renderer: Renderer, example: Example, policy: Policy) -> Trace:
     """The trace of a model that wrote the response, and called for each look by writing the bridge."""
     chat, trace = renderer.family.chat, Trace()
+    if any((look.image or 0) >= len(renderer.pictures) for look in example.looks if look.box):
+        raise InputError("A look names a page that the images do not have; count pages from 0.")
     texts = _between_looks(
         _within_thinking(example) if renderer.opens_thinking else example, policy if renderer.pictures else Policy()
     )
@@ -53,7 +56,7 @@ def as_trace(renderer: Renderer, example: Example, policy: Policy) -> Trace:
     for index, text in enumerate(texts):
         if index:
             views = policy.views(renderer.scene(trace))
-            trace = trace.then(renderer.look(policy, trace, Bridge(), views))
+            trace = trace.then(renderer.look(policy, trace, policy.when[0], views))
         ending = _ending(renderer.family) if index == len(texts) - 1 else ()
         trace = trace.then(Segment(text, chat.encode(chat.escape_reply(text)) + ending))
     return trace
@@ -90,7 +93,8 @@ def _between_looks(example: Example, policy: Policy) -> list[str]:
             continue
         said = text + (f"\n{look.bridge}" if look.bridge else "")
         bridge = policy.bridge_text
-        texts.append(said.rstrip() if said.rstrip().endswith(bridge) else f"{said}\n{bridge}")
+        said = said.rstrip() if said.rstrip().endswith(bridge) else f"{said}\n{bridge}"
+        texts.append(said + place_text(LookView(look.image or 0, look.box or (0, 0, 1, 1))) * (Box() in policy.when))
         text = f"\n{look.caption}" if look.caption else ""
     return [*texts, text + example.response[start:]]
 

@@ -30,7 +30,6 @@ class Client:
         self,
         role: str,
         url: str,
-        needs_greedy: bool,
         wait: Callable[[float], Any] = time.sleep,
         on_request: Callable[[], None] = lambda: None,
     ) -> None:
@@ -38,7 +37,7 @@ class Client:
 
         # A variable for each role, and never OPENAI_API_KEY: that would send one provider's key to another.
         self._key = os.environ.get(f"TVC_{role.upper()}_API_KEY", "").strip()
-        self._dialect, self._wait, self._on_request = Dialect(needs_greedy), wait, on_request
+        self._dialect, self._wait, self._on_request = Dialect(), wait, on_request
         key, headers = self._key or "none", dict[str, Any]()
         if urlsplit(url).hostname != "api.openai.com":  # the library would send these, from the environment, to anyone
             custom = [

@@ -1,5 +1,6 @@
 """What one OpenAI-compatible server refuses or spells otherwise, learnt from its refusals."""
 
+import logging
 import re
 from typing import Any
 
@@ -9,8 +10,7 @@ _UNSUPPORTED = re.compile(r"Unsupported (?:parameter|value): \W+(\w+)")  # as Op
 
 
 class Dialect:
-    def __init__(self, needs_greedy: bool) -> None:
-        self._needs_greedy = needs_greedy
+    def __init__(self) -> None:
         self._left_out: list[tuple[str, Any]] = []
         self._renamed: dict[str, str] = {}
 
@@ -19,10 +19,11 @@ class Dialect:
         return {self._renamed.get(name, name): value for name, value in kept}
 
     def learn(self, sent: dict[str, Any], refusal: Exception) -> bool:
-        """Whether the request would now be sent differently. Nothing that a user chose is ever left out."""
+        """Whether the request would now be sent differently. Nothing that a user chose is left out in silence."""
         unsupported = _UNSUPPORTED.findall(str(refusal))
         refused: list[tuple[str, Any]] = [field for field in UNRESTRICTED.items() if field[0] in str(refusal)]
-        if "temperature" in unsupported and not self._needs_greedy:
+        if "temperature" in unsupported and sent.get("temperature") == 0 and ("temperature", 0) not in self._left_out:
+            logging.getLogger("tvc").warning("The server refuses a temperature of 0, so it samples at its own.")
             refused.append(("temperature", 0))
         self._left_out += [field for field in refused if field not in self._left_out]
         if "max_tokens" in unsupported:

@@ -52,7 +52,7 @@ class Endpoint:
         self._lock = threading.Lock()
         self._stop = threading.Event()
         self._failures_in_a_row = 0
-        self._client = Client(role, url, needs_greedy=False, wait=self._stop.wait, on_request=self._count_call)
+        self._client = Client(role, url, wait=self._stop.wait, on_request=self._count_call)
         self.has_answered = False  # then a refusal is about one request, and not about all
         self.calls = 0
         self.failure: str | None = None

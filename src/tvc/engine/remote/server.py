@@ -1,6 +1,7 @@
 """Speaking to a model's server, and learning what kind it is."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -16,7 +17,7 @@ _NO_SUCH_ROUTE = (403, 404, 405, 501)
 
 class Server:
     def __init__(self, url: str, name: str) -> None:
-        self.name, self._client = name, Client("model", url, needs_greedy=True)
+        self.name, self._client = name, Client("model", url)
         self.root = url.rstrip("/").removesuffix("/v1")
         self.image_url = lru_cache(maxsize=64)(picture_url)  # every look sends a problem's images again
         self.card = self._find_card()
@@ -33,6 +34,11 @@ class Server:
             if (status := getattr(error, "status_code", None)) not in (400, 422, *_NO_SUCH_ROUTE):
                 raise self.explain(error) from error
             return status not in _NO_SUCH_ROUTE
+        return False
+
+    def accepts(self, path: str, body: Record) -> bool:
+        with suppress(openai.APIError):
+            return any(chunk.get("choices") for chunk in self._client.post(path, body))
         return False
 
     def explain(self, error: Exception) -> Exception:

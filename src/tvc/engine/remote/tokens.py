@@ -8,6 +8,7 @@ from typing import Any
 
 from tvc.core.context import View
 from tvc.core.errors import InputError, ServerFailure
+from tvc.core.images import data_url
 from tvc.core.storage import Record
 from tvc.engine.protocol import Continuation, Request
 from tvc.engine.remote.server import Server
@@ -21,7 +22,10 @@ def vllm(server: Server, family: Family, request: Request, continuation: Continu
     own = {"max_tokens": request.max_tokens, "seed": request.sampling.seed % 2**63, "top_k": request.sampling.top_k}
     body = {"model": server.name, "token_ids": ids, "sampling_params": _sampling(family, request) | own, "stream": True}
     images = {"content_parts": [{"type": "image_url", "url": url} for url in urls]} if urls else {}
-    for chunk in server.stream(server.root + VLLM_ROUTE, body | images):
+    counting = {"stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+    expected = family.count_tokens(request.context)
+    for chunk in server.stream(server.root + VLLM_ROUTE, body | images | counting):
+        _check_length((chunk.get("usage") or {}).get("prompt_tokens"), expected)
         for choice in chunk["choices"]:
             _add(continuation, family, choice.get("token_ids") or [], choice.get("finish_reason"))
             yield
@@ -47,6 +51,23 @@ def sglang(server: Server, family: Family, request: Request, continuation: Conti
         _add(continuation, family, so_far[len(so_far) - added :], ending.get("type"))
         received += added
         yield
+
+
+def check_vllm_reads_images(server: Server, family: Family) -> None:
+    """Before 0.28 it drops them in silence. A server that does read them must refuse one that is no image."""
+    ids = family.chat.encode(family.image_markup)
+    body = {"model": server.name, "token_ids": list(ids), "sampling_params": {"max_tokens": 1}, "stream": True}
+    no_image = {"content_parts": [{"type": "image_url", "url": data_url("image/png", b"no image")}]}
+    if server.accepts(server.root + VLLM_ROUTE, body | no_image):
+        raise InputError("This vLLM ignores images that are sent with token ids; upgrade it to 0.28 or later.")
+
+
+def _check_length(counted: int | None, expected: int) -> None:
+    if counted and counted != expected:
+        raise ServerFailure(
+            f"it read a prompt of {counted:,} tokens where {expected:,} were sent, so it drops images or tiles them "
+            "otherwise; start it without --mm-processor-kwargs"
+        )
 
 
 def _unexpanded(server: Server, family: Family, request: Request) -> tuple[list[int], list[str]]:

@@ -22,7 +22,11 @@ class Qwen2VL(Family):
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.placeholder_ids += (self.config.video_token_id,)
-        self._processor: Any = Qwen2VLImageProcessorPil.from_pretrained(checkpoint.folder)
+        settings, _ = Qwen2VLImageProcessorPil.get_image_processor_dict(checkpoint.folder)
+        if "max_pixels" in (size := settings.get("size") or {}):  # as some versions of `transformers` saved it
+            limits = {"shortest_edge": size.get("min_pixels"), "longest_edge": size["max_pixels"]}
+            settings["size"] = {name: size.get(name) or limit for name, limit in limits.items()}
+        self._processor: Any = Qwen2VLImageProcessorPil.from_dict(settings)
         self._cell_pixels = self._processor.patch_size * self._processor.merge_size
 
     def native_grid(self, size: tuple[int, int], max_tokens: int | None) -> Grid:

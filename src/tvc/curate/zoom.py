@@ -1,0 +1,116 @@
+"""`curate --zoom`: from problems with answers, examples that teach when to look closer, and where."""
+
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from tvc.core.context import LookView
+from tvc.core.errors import InputError
+from tvc.core.progress import progress_bar
+from tvc.core.storage import Record, json_line, replacing
+from tvc.core.trace import Segment, Trace
+from tvc.data.examples import Example, Revisit
+from tvc.data.image_cells import find_image
+from tvc.data.problems import Item, ProblemSet
+from tvc.data.source import Data, DataOptions, DataPath
+from tvc.engine.coroutines import Coroutine, gather, interleave, run
+from tvc.engine.protocol import Probe, observe
+from tvc.grading.rules import grade
+from tvc.inference.looking import make_look
+from tvc.inference.model import Model
+from tvc.inference.reasoner import Reasoner
+from tvc.models.renderer import Renderer
+from tvc.policy import Policy
+from tvc.policy.crops import MAX_CROPS, Boxes, Sweep, Zoom
+from tvc.policy.triggers import Start
+from tvc.runs.folder import RunFolder
+
+_ANSWER_TOKENS = 64
+_CLOSER = Policy("zoom")
+
+
+def curate_zoom(
+    model: Model, problems: Data | ProblemSet, out: DataPath, *, data: DataOptions | None = None, **options: Any
+) -> dict[str, Any]:
+    """Write `traces.jsonl` for `train` into the folder `out`, or resume that. `options` are as in `Model.ask`."""
+    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, data or DataOptions())
+    model.check(_CLOSER)
+    if problems.metric == "objects":
+        raise InputError("--zoom needs an answer for each problem; add an answer column.")
+    budget = options.get("max_image_tokens") or model.family.tile_tokens
+    settings = model.settle(options | {"max_image_tokens": budget, "max_new_tokens": _ANSWER_TOKENS})
+    failed: dict[str, str] = {}
+    with RunFolder(out, "zoom", model.identity | vars(settings)) as folder:
+        folder.describe(model=model.name, data=problems.name)
+        choices = {record["problem"]: record for _, record in folder.work}
+        chosen: dict[str, Record] = {}
+
+        def choose(item: Item) -> Coroutine[None]:
+            try:
+                fingerprint = item.fingerprint(settings.prompt)
+                if (name := f"{fingerprint} {item.key.golds} {item.boxes}") not in choices:
+                    renderer = model.renderer(item.problem(settings.prompt, fingerprint), settings)
+                    choices[name] = {"problem": name} | (yield from _choice(model, renderer, item))
+                    folder.work.append(choices[name])
+                chosen[item.id] = choices[name]
+            except InputError as error:
+                failed[item.id] = str(item.row.error(str(error)))
+
+        with progress_bar("Choosing crops", len(problems)) as bar:
+            work = interleave(map(choose, problems), model.engine.max_batch, lambda *_: bar.update())
+            run(work, model.engine.step)
+        with replacing(folder.path / "traces.jsonl") as file:
+            file.writelines(json_line(each.to_record(folder.path)) for each in _examples(problems, chosen))
+        sources = Counter(choice["source"] for choice in chosen.values())
+        summary = {
+            "kept": sources.total() - sources["no_crop_helps"],
+            "with_looks": sources["boxes"] + sources["likelihood"],
+            "sources": dict(sources),
+            "dropped": {name: count for name, count in sources.items() if name == "no_crop_helps"},
+            "pending": 0,
+            "failed": [{"id": name, "error": error} for name, error in failed.items()],
+            "complete": not failed,
+        }
+        folder.write_json("summary.json", summary)
+    return summary
+
+
+def _choice(model: Model, renderer: Renderer, item: Item) -> Coroutine[Record]:
+    """No look where the first view is enough; else at the problem's box; else where the answer becomes likeliest."""
+    plain = yield from Reasoner(model.engine, renderer, Policy()).run()
+    if not renderer.pictures or grade(plain.reply, item.key.strict(), plain.finished).score == 1:
+        return {"source": "first_view"}
+    scene = renderer.scene(Trace())
+    if item.boxes:
+        (view,) = Boxes(1).views(scene)
+        return {"source": "boxes", "image": view.image, "box": view.box}
+    views = list(Sweep(MAX_CROPS + 1).views(scene))
+    if len(views) > MAX_CROPS:  # too many pages to try each place, so those that the model reads
+        look = yield from make_look(model.engine, renderer, replace(_CLOSER, select=Zoom(MAX_CROPS)), Trace(), Start())
+        views = list(look.views) if look else []
+    unaided, *aided = yield from gather(
+        _likelihood(model, renderer, shown, item.key.golds[0]) for shown in ([], *([view] for view in views))
+    )
+    if max(aided, default=unaided) <= unaided:
+        return {"source": "no_crop_helps"}
+    best = views[aided.index(max(aided))]
+    return {"source": "likelihood", "image": best.image, "box": best.box}
+
+
+def _likelihood(model: Model, renderer: Renderer, views: list[LookView], answer: str) -> Coroutine[float]:
+    """The log-probability of the answer as the whole reply, with these crops beside the question."""
+    chat = model.family.chat
+    ids = chat.encode(chat.around_reply[0] + chat.escape(answer))
+    trace = Trace((renderer.look(_CLOSER, Trace(), Start(), views), Segment("", ids[:-1]))[: 1 + (len(ids) > 1)])
+    seen = yield from observe(model.engine, renderer.context(trace), Probe(len(ids)))
+    return float(model.engine.logits(seen.states).float().log_softmax(-1)[range(len(ids)), list(ids)].sum())
+
+
+def _examples(problems: ProblemSet, chosen: dict[str, Record]) -> Iterator[Example]:
+    for item in problems:
+        if (choice := chosen.get(item.id)) and choice["source"] != "no_crop_helps":
+            looks = (Revisit(0, image=choice["image"], box=choice["box"]),) if "box" in choice else ()
+            images = tuple(find_image(cell, item.row.source) for cell in item.images)
+            question, answer = item.wording(None), item.key.golds[0]
+            yield Example(item.id, question, images, answer, item.key, looks, item.history, verified=True)
