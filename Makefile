@@ -16,10 +16,11 @@ $(TOOLS): $(PRODUCT)
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
+# The same question twice: on one coarse tile, and with a closer look.
+DEMO := $(BIN)/tvc ask examples/receipts/1.png "What is the total?" --model HuggingFaceTB/SmolVLM-256M-Instruct
 demo: $(PRODUCT)
-	$(BIN)/tvc ask examples/chart.png "Which fruit sold the most?" \
-		--model HuggingFaceTB/SmolVLM-256M-Instruct --prompt describe --max-image-tokens 64 \
-		--max-new-tokens 300 --policy paper,place=append,pool=1
+	$(DEMO) --policy none,budget=64
+	$(DEMO) --policy zoom
 
 # Threads that spin while they wait would starve the other process.
 test: install

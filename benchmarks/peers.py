@@ -32,7 +32,7 @@ def compare(*only: Job, charts: int = 16, first_seed: int = 100):
         "diagnose": partial(jobs.diagnose, **data),
         "distill": partial(jobs.distill, **data),
         "train": partial(training.rows, charts // 2),
-        "serve": partial(serving.rows, charts // 2),
+        "serve": partial(serving.rows, first_seed),
     }
     limits = machine.limits()
     print(f"This CPU: {limits['flops'] / 1e9:.0f} GFLOPS, {limits['bandwidth'] / 1e9:.1f} GB/s.", flush=True)

@@ -1,13 +1,15 @@
-"""`tvc serve` under load: beside `transformers serve`, and for minutes among clients that misbehave."""
+"""`tvc serve` under load: beside `vllm serve`, and for minutes among clients that misbehave."""
 
 import asyncio
 import base64
 import io
 import json
+import os
 import random
 import re
+import shlex
+import shutil
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
@@ -15,6 +17,7 @@ import time
 import urllib.request
 from collections import Counter
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 import cyclopts
@@ -22,6 +25,11 @@ import openai
 import psutil
 from huggingface_hub import snapshot_download
 from shared import DESCRIBE, SMOLVLM, Row, draw_chart
+
+from tvc.engine.devices import has_narrow_instructions
+
+TVC = Path(sys.executable).with_name("tvc")
+RACES = ((1, 64), (1, 256), (16, 128), (16, 8))  # clients, and the most tokens for each
 
 
 @contextmanager
@@ -38,11 +46,11 @@ def one_tile_model():
 
 
 @contextmanager
-def running(program, *arguments):
+def running(*command):
     """(base URL, process) of a server that is ready."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    command = [Path(sys.executable).with_name(program), "serve", *arguments, "--host", "127.0.0.1", "--port", str(port)]
+    command = [*command, "--host", "127.0.0.1", "--port", str(port)]
     with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
         try:
             while process.poll() is None:
@@ -77,30 +85,40 @@ async def streamed(client, **request):
     return text, first, tokens
 
 
-def rows(clients=12, tokens=192):
-    """One request alone, then `clients` at once, each with a chart of its own."""
+def rows(first_seed=100):
+    """Each client has a chart of its own. tvc goes first, and vLLM must then write as many tokens for each.
 
-    async def load(url, model):
+    $VLLM is the command that starts vLLM, with any settings that it needs.
+    """
+
+    async def race(url, model, lengths=None):
         client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=3600)
-        settings = {"model": model, "temperature": 0, "max_tokens": tokens}
-        await streamed(client, messages=asking(draw_chart(999)[0]), **settings | {"max_tokens": 2})
-        results = []
-        for seeds in ([998], range(clients)):
-            requests, start = [asking(draw_chart(seed)[0]) for seed in seeds], time.perf_counter()
-            replies = await asyncio.gather(*(streamed(client, messages=each, **settings) for each in requests))
-            results.append((replies, time.perf_counter() - start))
-        return results
+        settings = {"model": model, "temperature": 0, "extra_body": {"ignore_eos": True} if lengths else {}}
+        charts = (asking(draw_chart(seed)[0]) for seed in count(first_seed))
 
+        async def burst(limits):
+            requests, start = list(zip(limits, charts, strict=False)), time.perf_counter()
+            asked = (streamed(client, messages=each, max_tokens=limit, **settings) for limit, each in requests)
+            return await asyncio.gather(*asked), time.perf_counter() - start
+
+        for warming in ([16], [16] * 2):
+            await burst(warming)
+        return [await burst(limits) for limits in lengths or ([tokens] * clients for clients, tokens in RACES)]
+
+    dtype = "bfloat16" if has_narrow_instructions() else "float32"
+    vllm = [*shlex.split(os.environ.get("VLLM", "vllm")), "serve"]
+    flags = f"--dtype {dtype} --max-model-len 1024 --max-num-seqs 32 --skip-mm-profiling --disable-log-stats".split()
     with one_tile_model() as model:
-        with running("tvc", "--model", model, "--policy", "none", "--no-page") as (url, _):
-            ours = asyncio.run(load(url, model))
-        with running("transformers", model, "--dtype", "float32", "--device", "cpu") as (url, _):
-            theirs = asyncio.run(load(url, model))
-    for (own, own_s), (other, other_s) in zip(ours, theirs, strict=True):
-        same = sum(a[0].strip() == b[0].strip() for a, b in zip(own, other, strict=True))
-        firsts = " / ".join(f"{statistics.median(first for _, first, _ in each):.1f}" for each in (own, other))
-        job = f"serve, {len(own)} at once (first token after {firsts} s)"
-        yield Row(job, own_s, "transformers serve", other_s, agreement=f"{same} of {len(own)}")
+        with running(TVC, "serve", "--model", model, "--policy", "none", "--no-page") as (url, _):
+            ours = asyncio.run(race(url, model))
+        lengths, theirs = [[tokens for *_, tokens in replies] for replies, _ in ours], [(None, None)] * len(ours)
+        if shutil.which(vllm[0]):
+            with running(*vllm, model, *flags) as (url, _):
+                theirs = asyncio.run(race(url, model, lengths))
+    for (own, own_s), (other, other_s), tokens in zip(ours, theirs, lengths, strict=True):
+        same = other and sum(a[0].strip() == b[0].strip() for a, b in zip(own, other, strict=True))
+        job = f"serve, {len(own)} at once, {sum(tokens):,} tokens"
+        yield Row(job, own_s, *([f"vLLM, {dtype}", other_s, None, f"{same} of {len(own)}"] if other else []))
 
 
 def soak(clients: int = 64, minutes: float = 5, charts: int = 8):
@@ -166,7 +184,7 @@ def soak(clients: int = 64, minutes: float = 5, charts: int = 8):
                 (*problem, policy): trace.reply.split() for problem, trace in zip(problems, traces, strict=True)
             }
         del local
-        with running("tvc", "--model", model, "--no-page") as (url, process):
+        with running(TVC, "serve", "--model", model, "--no-page") as (url, process):
             asyncio.run(load(url, process))
             time.sleep(2)
             metrics = urllib.request.urlopen(f"{url}/metrics").read().decode()

@@ -7,6 +7,7 @@ import random
 import re
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -18,6 +19,9 @@ from rich.table import Table
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DESCRIBE = "Describe the image in detail."
 DESCRIPTION_TOKENS, ANSWER_TOKENS = 96, 32
+# Every process starts with no image's features on disk. A child's folder lies in its parent's, and goes with it.
+_COLD_CACHE = tempfile.TemporaryDirectory(dir=os.environ.get("TVC_CACHE"))
+os.environ["TVC_CACHE"] = _COLD_CACHE.name
 
 
 class Row(NamedTuple):

@@ -236,7 +236,9 @@ def test_an_outage_does_not_turn_a_token_server_into_a_chat_api(server, monkeypa
 
 def test_a_chat_api_gets_its_own_name_for_the_limit_and_is_sampled_unasked_only_with_a_warning(server, caplog):
     def answer(request):
-        refused = "max_tokens" if "max_tokens" in request else "temperature" if request.get("temperature", 1) != 1 else None
+        refused = (
+            "max_tokens" if "max_tokens" in request else "temperature" if request.get("temperature", 1) != 1 else None
+        )
         return {"status": 400, "message": f"Unsupported parameter: '{refused}'"} if refused else {"content": "Four."}
 
     server.answer = answer

@@ -71,7 +71,9 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
 
 
 def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answer_likeliest(folders, qwen, tmp_path):
-    summary = curate_zoom(qwen, [{"question": "Why?", "image": IMAGE, "answer": "Oak"}], tmp_path / "data", max_image_tokens=100)
+    summary = curate_zoom(
+        qwen, [{"question": "Why?", "image": IMAGE, "answer": "Oak"}], tmp_path / "data", max_image_tokens=100
+    )
     (look,) = lines(tmp_path / "data/traces.jsonl")[0]["looks"]
     oracle = Oracle(folders["qwen2_vl"])
 

@@ -37,7 +37,6 @@ def ask(
     Args:
         words: Any number of images, PDFs or folders of pages, then the question in quotes.
         policy: `auto`, `zoom`, `contrast`, `paper`, `periodic` or `none`, then overrides, as in `paper,max_looks=2`.
-            The keys are when, place, pool, select, show, max_looks, bridge, budget, contrast and large.
         samples: How many replies to draw. More than one needs a temperature.
     """
     from tvc.core.problem import Problem

@@ -55,6 +55,8 @@ def distill(
 ) -> int:
     """Have a teacher solve problems, and keep its right chains of thought.
 
+    `tvc distill questions.csv --teacher http://localhost:8000/v1 --teacher-model NAME --out data/chains`
+
     Args:
         data: A file or folder of problems, or a benchmark's name.
         out: The run's folder. Run the command again to resume it; no finished call is repeated.
@@ -99,6 +101,8 @@ def curate(
 ) -> int:
     """Filter chains of thought, and add the looks that training will teach.
 
+    `tvc curate data/chains --out data/curated`, or `tvc curate questions.csv --zoom --out data/curated`
+
     Args:
         traces: The folder of `distill` or `synth`, a table with a `response` column, or ShareGPT.
         out: The folder for the curated traces and the report.
@@ -134,6 +138,8 @@ def curate(
 
 def synth(*, count: int, out: Path, as_json: JsonFlag = False, plan: DrawingFlags = _DRAWING) -> None:
     """Draw problems with exact answers, captions and step-by-step traces.
+
+    `tvc synth --count 240 --out data/drawn`
 
     Args:
         count: How many problems.

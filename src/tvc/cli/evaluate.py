@@ -91,6 +91,8 @@ def grade(
 ) -> int:
     """Grade saved responses: a run folder, or a file with `id`, `gold` and `response`.
 
+    `tvc grade responses.jsonl --metric exact`
+
     Args:
         responses: The file or the run folder.
         out: A JSONL file for each row's verdict.
@@ -106,6 +108,8 @@ def grade(
 
 def compare(*runs: str, as_json: JsonFlag = False, reading: DataFlags = DEFAULT_DATA) -> int:
     """Pair finished runs, or files of responses, with the first.
+
+    `tvc compare runs/base runs/trained`
 
     Args:
         runs: Run folders and files of responses to the same problems.

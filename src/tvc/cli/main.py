@@ -22,6 +22,14 @@ from tvc.core.errors import InputError, ServerFailure, first_line
 
 _INTERRUPTED = threading.Event()
 
+_POLICIES = """
+**Policies.** `zoom` looks closer at small print. `contrast` keeps a description to its picture. `paper` and `periodic`
+look again in a long chain. `none` is the baseline, and `auto` does as the model was trained to.
+
+Keys follow a preset, as in `paper,when=every:256,max_looks=2`: `when`, `place`, `pool`, `select`, `show`,
+`max_looks`, `bridge`, `budget`, `contrast` and `large`. docs/policies.md explains them.
+"""
+
 app = App(
     name="tvc",
     help="Take-along Visual Conditioning: make a vision-language model look at its image again.",
@@ -31,10 +39,10 @@ app = App(
     suppress_keyboard_interrupt=False,
 )
 # In the order of use.
-app.command(ask, sort_key=0)
-app.command(evaluate, name="eval", config=fill_from_folder, sort_key=1)
-app.command(diagnose, config=fill_from_folder, sort_key=2)
-app.command(serve, sort_key=3)
+app.command(ask, sort_key=0, help_epilogue=_POLICIES)
+app.command(evaluate, name="eval", config=fill_from_folder, sort_key=1, help_epilogue=_POLICIES)
+app.command(diagnose, config=fill_from_folder, sort_key=2, help_epilogue=_POLICIES)
+app.command(serve, sort_key=3, help_epilogue=_POLICIES)
 app.command(grade, sort_key=4)
 app.command(compare, sort_key=5)
 app.command(synth, config=fill_from_folder, sort_key=6)

@@ -26,6 +26,8 @@ def train(
 ) -> int:
     """Fine-tune a model to call for its image again, by writing the bridge.
 
+    `tvc train data/curated --out models/first --recipe laptop`
+
     Args:
         data: The folder of `curate`, a table with a `response` column, or ShareGPT.
         out: The folder for the trained model. Run the command again to resume it.
