@@ -7,14 +7,14 @@ TOOLS := .venv/.tools
 
 install: $(TOOLS)
 
-$(PRODUCT): pyproject.toml
+# pip would compile on one core, and also the libraries' own tests.
+$(PRODUCT) $(TOOLS): pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
-	touch $@
+	$(BIN)/pip install --quiet --no-compile --editable '.$(EXTRAS)'
+	-$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib
+	touch $(PRODUCT) $@
 
-$(TOOLS): $(PRODUCT)
-	$(BIN)/pip install --quiet --editable '.[dev]'
-	touch $@
+$(TOOLS): EXTRAS := [dev]
 
 # The same question twice: on one coarse tile, and with a closer look.
 DEMO := $(BIN)/tvc ask examples/receipts/1.png "What is the total?" --model HuggingFaceTB/SmolVLM-256M-Instruct

@@ -130,7 +130,7 @@ def test_vlmevalkit_with_letter_columns_base64_and_paths_from_a_folder_above(rea
 def test_a_vlmevalkit_row_may_name_the_row_that_holds_its_image(read):
     images = {1: 2, 2: base64.b64encode(PNG).decode(), 3: 2}
     rows = [{"index": index, "question": "Why?", "answer": 4, "image": image} for index, image in images.items()]
-    assert [content for item in read("a.tsv", delimited(rows, "\t")) for _, content in item.files()] == [PNG] * 3
+    assert [content for item in read("a.tsv", delimited(rows, "\t")) for [(_, content)] in item.files()] == [PNG] * 3
 
 
 def test_so_may_a_row_of_traces(tmp_path):

@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import json
 
 import openpyxl
 import pytest
@@ -152,3 +153,12 @@ def test_only_a_file_of_verdicts_is_replaced(table, tmp_path):
         with pytest.raises(InputError, match="would overwrite something other than verdicts"):
             grade(responses, target)
         assert target.read_bytes() == before
+
+
+def test_held_images_beside_numbered_ones_long_folder_names_and_a_lone_record_are_all_read(tmp_path):
+    (folder := tmp_path / "documents/invoices/2024/Acme Corporation/scans/invoice00012/pages").mkdir(parents=True)
+    noise_image(0).save(folder / "1.png")
+    record = {"question": "Q", "answer": "1", "image": str(folder.relative_to(tmp_path))}
+    (tmp_path / "one.json").write_text(json.dumps(record | {"history": [{"role": "system", "text": "Hello."}]}))
+    sources = (tmp_path / "one.json", [record | {"image": noise_image(0), "image_1": noise_image(1)}])
+    assert [len(item.problem(None).images) for each in sources for item in ProblemSet(each, DataOptions())] == [1, 2]

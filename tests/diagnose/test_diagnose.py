@@ -218,11 +218,8 @@ def test_a_cued_answer_is_measured_apart_from_the_chain(qwen, tmp_path):
 def test_a_picture_that_was_shrunk_is_named_with_the_command_to_try_next(folders, tmp_path, capsys):
     noise_image(0, (900, 900)).save(tmp_path / "a.png")
     (tmp_path / "q.csv").write_text("question,image\nWhy?,a.png\n")
-    flags = ["--model", str(folders["qwen2_vl"]), "--max-image-tokens", "36"]
-    assert (
-        run_cli(["diagnose", str(tmp_path / "q.csv"), "--out", str(tmp_path / "run"), "--max-new-tokens", "12", *flags])
-        == 0
-    )
+    flags = ["--model", str(folders["qwen2_vl"]), "--max-new-tokens", "12", "--max-image-tokens", "36"]
+    assert run_cli(["diagnose", str(tmp_path / "q.csv"), "--out", str(tmp_path / "run"), *flags]) == 0
     *_, cause, command = capsys.readouterr().out.splitlines()
     assert "may never have resolved" in cause
     assert command.split() == ["tvc", "eval", str(tmp_path / "q.csv"), *flags, "--policy", "none", "--policy", "zoom"]

@@ -81,6 +81,7 @@ def test_sampling_follows_the_distribution_of_transformers(top_k, top_p, spread)
     count = 20_000
     generations = [
         SimpleNamespace(
+            constraint=None,
             request=SimpleNamespace(sampling=Sampling(0.7, top_p, top_k, seed=seed)),
             continuation=SimpleNamespace(ids=[]),
         )

@@ -38,3 +38,10 @@ from tvc.grading.rules import grade
 def test_an_answer_is_compared_as_what_it_is(gold, reply, expected):
     verdict = grade(reply, AnswerKey((gold,)))
     assert (None if verdict.status == "undecided" else verdict.correct) is expected
+
+
+def test_an_objects_own_name_and_its_plural_count_before_any_synonym():
+    key = AnswerKey(
+        (), metric="objects", objects=("man", "table", "puppy", "shelf"), other_objects=("person", "dining table")
+    )
+    assert grade("A man at a table, with puppies on shelves.", key).extracted == "man, puppy, shelf, table"

@@ -120,3 +120,21 @@ def test_the_example_notebook_runs(qwen, script, monkeypatch):
     for cell in json.loads(Path("notebook.ipynb").read_text())["cells"]:
         exec("".join(cell["source"]) if cell["cell_type"] == "code" else "", names)
     assert (list(names["table"].correct), "<img" in names["trace"]._repr_html_()) == ([True, True, False, False], True)
+
+
+@pytest.mark.parametrize(
+    ("preset", "key"), [("paper", {"place": "append"}), ("paper", {"max_looks": 4}), ("zoom", {"pool": 2})]
+)
+def test_a_keyword_overrides_a_preset_even_with_the_default_value(preset, key):
+    ((name, value),) = key.items()
+    assert tvc.Policy(preset, **key) == tvc.parse_policy(f"{preset},{name}={value}") != tvc.Policy(preset)
+
+
+def test_corrected_boxes_are_looked_at_and_never_recommended(qwen, tmp_path):
+    def tops(box):
+        rows = [{"question": "Why?", "image": IMAGES[0], "answer": "1", "boxes": box}]
+        result = evaluate(qwen, rows, tmp_path, policies=["none", "zoom,select=boxes"], max_new_tokens=1)
+        assert result["recommendation"] is None
+        return result.table().looks[1][0]["views"][0]["box"][1]
+
+    assert tops([0, 0, 0.1, 0.1]) == 0 < tops([[0, 0.9, 0.1, 1]])

@@ -131,3 +131,32 @@ def test_a_request_is_one_line_of_the_log_without_its_text(qwen, caplog):
         complete(client, asking("My secret?"), max_tokens=2)
     (line,) = (message for message in caplog.messages if "status=" in message)
     assert ("status=200" in line, "completion_tokens=2" in line, "secret" in caplog.text) == (True, True, False)
+
+
+def test_a_bridge_without_a_place_costs_no_content_and_a_models_own_bridge_is_no_answer(client, qwen, script):
+    script(qwen, "Tall. Again: it is 5.")
+    assert complete(client, policy="when=box,bridge=Again:").choices[0].message.content.split() == [
+        "Tall.",
+        "it",
+        "is",
+        "5.",
+    ]
+    script(qwen, "Tall. Again:", "Five")
+    assert qwen.ask(IMAGE, QUESTION, policy="when=bridge,bridge=Again:").reply == "Tall.\nFive"
+
+
+def test_contrast_and_a_schema_leave_log_probabilities_the_models_own(qwen):
+    settings = {"logprobs": 0, "json_schema": {"const": 12}}
+    plain, contrasted = (qwen.ask(IMAGE, QUESTION, policy=each, **settings) for each in ("none", "contrast"))
+    assert contrasted.logprobs[0] == pytest.approx(plain.logprobs[0]) != pytest.approx(0, abs=0.1)
+
+
+class Tree(pydantic.BaseModel):
+    branches: list["Tree"] = pydantic.Field(max_length=1)
+
+
+def test_a_recursive_class_is_a_schema_and_a_thin_image_has_a_low_detail(client, qwen):
+    assert qwen.ask(None, QUESTION, json_schema=Tree, max_new_tokens=20).text.startswith('{"branches": [')
+    (message,) = asking(QUESTION, IMAGE.resize((3000, 2)))
+    message["content"][0]["image_url"]["detail"] = "low"
+    assert complete(client, [message], max_tokens=1).usage.completion_tokens == 1

@@ -72,7 +72,7 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
 
 def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answer_likeliest(folders, qwen, tmp_path):
     summary = curate_zoom(
-        qwen, [{"question": "Why?", "image": IMAGE, "answer": "Oak"}], tmp_path / "data", max_image_tokens=100
+        qwen, [{"question": "Why?", "image": IMAGE, "answer": "Fir"}], tmp_path / "data", max_image_tokens=100
     )
     (look,) = lines(tmp_path / "data/traces.jsonl")[0]["looks"]
     oracle = Oracle(folders["qwen2_vl"])
@@ -81,7 +81,7 @@ def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answ
         crop = IMAGE.crop((0, int(560 * top / 32), 280, -int(-560 * (top + 6) // 32)))
         (first, first_cells), (second, second_cells) = oracle.image(IMAGE, 1), oracle.image(crop, 1)
         prompt = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
-        ids, answer = oracle.ids(f"{prompt}{first}{second}Why?<|im_end|>\n<|im_start|>assistant\n"), oracle.ids("Oak")
+        ids, answer = oracle.ids(f"{prompt}{first}{second}Why?<|im_end|>\n<|im_start|>assistant\n"), oracle.ids("Fir")
         logits = oracle.forward(ids + answer, [(first_cells, None), (second_cells, None)]).logits[0, len(ids) - 1 : -1]
         return logits.log_softmax(-1)[range(len(answer)), answer].sum()
 

@@ -29,7 +29,7 @@ from tvc.data.formats.lines import table_suffix
 from tvc.data.formats.tables import SUFFIXES
 from tvc.diagnose.options import DiagnoseOptions
 from tvc.policy import parse_policy
-from tvc.runs.commands import command_line
+from tvc.runs.commands import changed_settings, command_line
 
 PlanFlags = Annotated[DiagnoseOptions, Parameter(name="*", group=Group("Diagnosis", sort_key=0), consume_multiple=True)]
 _DESCRIPTION_TOKENS = 256
@@ -63,11 +63,11 @@ def diagnose(
     for spec in policy or ():
         parse_policy(spec)
     problems = read_problems(_data(words, answer), reading, needs_gold=False)
-    loaded = open_model(model)
+    loaded, asked = open_model(model), decoding
     if not out and not (decoding.prompt or loaded.opens_thinking or loaded.trained):
         note("Using --prompt describe, so that there is a chain to measure.")
         decoding = replace(decoding, prompt="describe", max_new_tokens=decoding.max_new_tokens or _DESCRIPTION_TOKENS)
-    out = out or usual_folder("diagnose", words[0])
+    out = out or usual_folder("diagnose", words[0], model, asked, reading, plan)
 
     from tvc.diagnose.run import diagnose as run
 
@@ -77,10 +77,8 @@ def diagnose(
     else:
         _show(summary)
         if (step := summary["next"]) and len(words) == 1:
-            flags = {"model": model.model, "prompt": decoding.prompt, "max_image_tokens": decoding.max_image_tokens}
-            command = command_line(
-                ["eval", words[0]], [*flags.items(), *(("policy", each) for each in step["policies"])]
-            )
+            flags = [*changed_settings(model, asked, reading).items(), *(("policy", each) for each in step["policies"])]
+            command = command_line(["eval", words[0]], flags)
             write(f"\n{step['text']} To see what helps:\n    {command}\n")
     note(f"Report: {out / 'report.html'} ({summary['seconds']:,.0f} s of generation)")
     if not summary["failed"] and not summary["complete"]:

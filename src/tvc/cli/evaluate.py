@@ -61,7 +61,7 @@ def evaluate(
         parse_policy(spec)
     decoding.check_samples(1 if samples is None else samples)
     sets = {name: read_problems(name, reading) for name in (data, *more)}
-    loaded, out = open_model(model), out or usual_folder("evals" if more else "eval", data)
+    loaded, out = open_model(model), out or usual_folder("evals" if more else "eval", data, model, decoding, reading)
     folders = {name: out / usual_folder("eval", name).name if more else out for name in sets}
     if len(set(folders.values())) <= len(more):
         raise InputError("Two of the data sets have the same name; rename one, or evaluate each by itself.")

@@ -2,6 +2,7 @@
 
 import os
 import re
+import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -14,6 +15,7 @@ from tvc.core.errors import InputError
 from tvc.data.source import DataOptions
 from tvc.grading.judge import JudgeOptions
 from tvc.options import ClusterOptions, ModelOptions, Options
+from tvc.runs.commands import changed_settings
 
 if TYPE_CHECKING:
     from tvc.data.problems import ProblemSet
@@ -85,7 +87,9 @@ def fill_from_folder(app: App, commands: tuple[str, ...], arguments: ArgumentCol
     if tokens := arguments["--out"].tokens:
         from tvc.runs.resuming import StoredSettings
 
-        stored = StoredSettings(tokens[0].value, commands[0]).values
+        out = Path(tokens[0].value).expanduser()
+        first = min(out.glob(f"{commands[0]}-*/settings.json"), default=out / "settings.json")  # of several data sets
+        stored = StoredSettings(first.parent, commands[0]).values
         fill_flags({name: value for name, value in stored.items() if name != "data"}, app, commands, arguments)
 
 
@@ -103,8 +107,9 @@ def read_problems(data: Any, options: DataOptions, needs_gold: bool = True) -> "
     return problems
 
 
-def usual_folder(job: str, data: str) -> Path:
-    """Named after the data, so that the same command resumes."""
-    path = Path(data).expanduser().absolute()
+def usual_folder(job: str, data: str, *options: Any) -> Path:
+    """Named after the data and the settings, so that the same command resumes and another starts afresh."""
+    path, settings = Path(data).expanduser().absolute(), changed_settings(*options)
     name = path.parent.name if path.stem == "problems" else path.stem
-    return Path("runs", re.sub(r"[^\w.-]+", "-", f"{job} {name[:60]}"))
+    mark = f" {zlib.crc32(repr(settings).encode()):08x}" if settings else ""
+    return Path("runs", re.sub(r"[^\w.-]+", "-", f"{job} {name[:60]}{mark}"))

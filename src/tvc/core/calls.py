@@ -1,4 +1,4 @@
-"""How a model says where it wants to look: in the form that `train` teaches, or by Qwen3-VL's zoom tool."""
+"""How a model says where it wants to look: in the form that `train` teaches, or by a zoom tool."""
 
 import json
 import re
@@ -9,7 +9,7 @@ from tvc.core.checks import is_box
 from tvc.core.context import LookView
 
 PLACE = re.compile(r" \[page (\d{1,4}): (\d{1,3}) (\d{1,3}) (\d{1,3}) (\d{1,3})\]\s*\Z")  # in hundredths
-TOOL_CALL_END = "</tool_call>"
+TOOL_CALL, TOOL_CALL_END = "<tool_call>", "</tool_call>"
 ZOOM_TOOL = {
     "type": "function",
     "function": {
@@ -34,6 +34,10 @@ ZOOM_TOOL = {
 }
 
 
+def may_become_place(text: str) -> bool:
+    return " [page ".startswith(text[:7]) and len(text) < 40
+
+
 def place_text(view: LookView) -> str:
     """What follows the bridge. The box only grows by the rounding."""
     left, top, right, bottom = (round(100 * edge, 6) for edge in view.box)
@@ -46,7 +50,7 @@ def called_view(text: str) -> LookView | None:
         if place := PLACE.search(text[-64:]):
             image, edges = int(place[1]) - 1, [int(edge) / 100 for edge in place.groups()[1:]]
         else:
-            call = json.loads(text.rpartition("<tool_call>")[2].rstrip().removesuffix(TOOL_CALL_END))
+            call = json.loads(text.rpartition(TOOL_CALL)[2].rstrip().removesuffix(TOOL_CALL_END))
             arguments: dict[str, Any] = {"img_idx": 0} | (
                 call["arguments"] if call["name"] == "image_zoom_in_tool" else {}
             )
@@ -55,8 +59,3 @@ def called_view(text: str) -> LookView | None:
         if image >= 0 and is_box(box := (left, top, right, bottom)):
             return LookView(image, box)
     return None
-
-
-def without_call(text: str) -> str:
-    """Without a last line that is a bridge and a place."""
-    return text.rstrip().rpartition("\n")[0] if PLACE.search(text[-64:]) else text

@@ -54,6 +54,8 @@ def _pages(source: ImageSource, name: str, shared_pixels: int | None) -> list[Pi
             sizes = [document.get_page_size(index) for index in range(len(document))]
         digest = hashlib.sha256(source).hexdigest()
         return [_PdfPage(source, digest, name, index, points).picture() for index, points in enumerate(sizes)]
+    if isinstance(source, Image.Image) and source.format == "TIFF" and getattr(source, "n_frames", 1) > 1:
+        raise InputError(f"Image {name} is a TIFF of several pages; give its path or its bytes, or a copy of one page.")
     frames: list[Any] = [None]
     with suppress(Exception):  # what is wrong with it is told in a moment
         frames = page_frames(Image.open(io.BytesIO(source), formats=["TIFF"]), MAX_PAGES)  # type: ignore[arg-type]

@@ -18,7 +18,8 @@ def checked_schema(schema: Any) -> str:
     if hasattr(schema, "model_json_schema"):
         schema = schema.model_json_schema()
         for each in (schema, *schema.get("$defs", {}).values()):  # a model would drop other fields, so none is written
-            each.setdefault("additionalProperties", False)
+            if "properties" in each:
+                each.setdefault("additionalProperties", False)
     try:
         if len(text := schema if isinstance(schema, str) else json.dumps(schema)) > MAX_SCHEMA_CHARACTERS:
             raise ValueError(f"it is over the limit of {MAX_SCHEMA_CHARACTERS:,} characters")

@@ -7,7 +7,6 @@ from itertools import accumulate, takewhile
 from typing import Any, Literal
 
 from tvc.core.answers import extract_answer
-from tvc.core.calls import without_call
 from tvc.core.context import LookView
 from tvc.core.images import Picture
 from tvc.core.reply import ReplyState
@@ -50,6 +49,7 @@ class Look:
     cells: tuple[tuple[int, ...], ...] | None = None  # those that it kept of each image
     sent_sizes: tuple[tuple[int, int], ...] | None = None  # of the images sent to a server, which cannot pool
     views: tuple[LookView, ...] = ()  # a trace of format 1 lists none
+    call: str = ""  # the end of the text before it, with which the model asked for it
 
     @property
     def text(self) -> str:
@@ -170,14 +170,15 @@ class Trace:
         state, standing, current = ReplyState(self.opens_thinking), "", ""
         for index, part in enumerate(self.parts):
             _, said = follow(state, part)
+            current = current.removesuffix(part.call) if isinstance(part, Look) else current
             if isinstance(part, Segment):
                 current += said
             elif isinstance(part, Cue):
                 standing = current = ""
             elif Trace(self.parts[index - 1 : index]).is_restarted_by(part):
-                standing, current = without_call(current).strip() or standing, ""
+                standing, current = current.strip() or standing, ""
             else:  # the image stood between: "5." and "5" are not 5.5
-                current = without_call(current)
+                current = current.rstrip() if part.call else current
                 current += "\n" if current.rstrip().endswith((".", "!", "?", "。")) else " "
         # A model may state its answer before it closes its thinking, and add nothing.
         only_thought = "" if state.thinking else with_thinking(self.reasoning, "")

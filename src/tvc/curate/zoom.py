@@ -7,6 +7,7 @@ from typing import Any
 
 from tvc.core.context import LookView
 from tvc.core.errors import InputError
+from tvc.core.images import digest_of
 from tvc.core.progress import progress_bar
 from tvc.core.storage import Record, json_line, replacing
 from tvc.core.trace import Segment, Trace
@@ -21,6 +22,7 @@ from tvc.inference.looking import make_look
 from tvc.inference.model import Model
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
+from tvc.options import PROMPT_NAMES
 from tvc.policy import Policy
 from tvc.policy.crops import MAX_CROPS, Boxes, Sweep, Zoom
 from tvc.policy.triggers import Start
@@ -36,6 +38,10 @@ def curate_zoom(
     """Write `traces.jsonl` for `train` into the folder `out`, or resume that. `options` are as in `Model.ask`."""
     problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, data or DataOptions())
     model.check(_CLOSER)
+    if model.opens_thinking or options.get("prompt") in PROMPT_NAMES:
+        raise InputError(
+            "--zoom teaches short answers; use a student that does not think, and a prompt that asks for no chain."
+        )
     if problems.metric == "objects":
         raise InputError("--zoom needs an answer for each problem; add an answer column.")
     budget = options.get("max_image_tokens") or model.family.tile_tokens
@@ -49,7 +55,7 @@ def curate_zoom(
         def choose(item: Item) -> Coroutine[None]:
             try:
                 fingerprint = item.fingerprint(settings.prompt)
-                if (name := f"{fingerprint} {item.key.golds} {item.boxes}") not in choices:
+                if (name := f"{fingerprint} {digest_of(item.key.strict(), item.boxes)}") not in choices:
                     renderer = model.renderer(item.problem(settings.prompt, fingerprint), settings)
                     choices[name] = {"problem": name} | (yield from _choice(model, renderer, item))
                     folder.work.append(choices[name])
@@ -61,7 +67,9 @@ def curate_zoom(
             work = interleave(map(choose, problems), model.engine.max_batch, lambda *_: bar.update())
             run(work, model.engine.step)
         with replacing(folder.path / "traces.jsonl") as file:
-            file.writelines(json_line(each.to_record(folder.path)) for each in _examples(problems, chosen))
+            file.writelines(
+                json_line(each.to_record(folder.path)) for each in _examples(problems, chosen, settings.prompt)
+            )
         sources = Counter(choice["source"] for choice in chosen.values())
         summary = {
             "kept": sources.total() - sources["no_crop_helps"],
@@ -82,7 +90,7 @@ def _choice(model: Model, renderer: Renderer, item: Item) -> Coroutine[Record]:
     if not renderer.pictures or grade(plain.reply, item.key.strict(), plain.finished).score == 1:
         return {"source": "first_view"}
     scene = renderer.scene(Trace())
-    if item.boxes:
+    if item.boxes or item.has_unread_boxes:
         (view,) = Boxes(1).views(scene)
         return {"source": "boxes", "image": view.image, "box": view.box}
     views = list(Sweep(MAX_CROPS + 1).views(scene))
@@ -107,10 +115,10 @@ def _likelihood(model: Model, renderer: Renderer, views: list[LookView], answer:
     return float(model.engine.logits(seen.states).float().log_softmax(-1)[range(len(ids)), list(ids)].sum())
 
 
-def _examples(problems: ProblemSet, chosen: dict[str, Record]) -> Iterator[Example]:
+def _examples(problems: ProblemSet, chosen: dict[str, Record], prompt: str | None) -> Iterator[Example]:
     for item in problems:
         if (choice := chosen.get(item.id)) and choice["source"] != "no_crop_helps":
             looks = (Revisit(0, image=choice["image"], box=choice["box"]),) if "box" in choice else ()
             images = tuple(find_image(cell, item.row.source) for cell in item.images)
-            question, answer = item.wording(None), item.key.golds[0]
+            question, answer = item.wording(prompt), item.key.golds[0]
             yield Example(item.id, question, images, answer, item.key, looks, item.history, verified=True)

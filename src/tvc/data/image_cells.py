@@ -11,9 +11,9 @@ from typing import Any
 from PIL import Image
 
 from tvc.core.checks import IMAGE_SUFFIXES
-from tvc.core.documents import files_of
+from tvc.core.documents import files_of, load_pages
 from tvc.core.errors import InputError
-from tvc.core.images import load_picture, read_file
+from tvc.core.images import read_file
 from tvc.data.rows import Row
 
 IMAGE_COLUMNS = ("decoded_image", "image_path", "image_paths", "images", "image", "imgname")
@@ -31,7 +31,9 @@ def image_cells(row: Row) -> list[Any]:
     cells = next((each for each in columns if each and _is_embedded(each[0])), None) or next(filter(None, columns), [])
     numbered = [cell for column in NUMBERED_IMAGE_COLUMNS if column in row.cells for cell in row.items(column)]
     # `image` beside numbered ones is one more, unless it is a copy of the first, or the name of one that the row holds.
-    is_first = row.first("image_1", "image_0") and (cells == numbered[: len(cells)] or _is_embedded(numbered[0]))
+    is_first = row.first("image_1", "image_0") and (
+        cells == numbered[: len(cells)] or (_is_embedded(numbered[0]) and not any(map(_is_embedded, cells)))
+    )
     cells = numbered if is_first else cells + numbered
     if row.beside_pictures and not any(str(cell).strip() not in ("", "#VALUE!") for cell in cells):
         raise row.error("no image is named, and pictures pasted into a workbook are not read; save and name each.")
@@ -49,7 +51,8 @@ def find_image(cell: Any, table: Path) -> Path | bytes:
     content: Any = cell.get("bytes") if isinstance(cell, dict) else cell
     if isinstance(content, bytes):
         return content
-    if encoded := _BASE64.fullmatch(content):
+    is_folder = len(content) < 4096 and os.path.isdir(_locate(content, table))  # noqa: PTH112 (a long name can look like base64)
+    if not is_folder and (encoded := _BASE64.fullmatch(content)):
         try:
             return base64.b64decode(encoded[1] + "==")
         except binascii.Error:
@@ -103,7 +106,7 @@ def _locate(name: str, table: Path) -> Path:
 def as_cell(value: Any) -> Any:
     """A value from Python, as a file would hold it."""
     if isinstance(value, Image.Image):
-        load_picture(value).pixels().save(buffer := io.BytesIO(), "PNG", compress_level=1)
+        load_pages(value)[0].pixels().save(buffer := io.BytesIO(), "PNG", compress_level=1)
         return buffer.getvalue()
     value = value.tolist() if hasattr(value, "tolist") else value
     return list(map(as_cell, value)) if isinstance(value, list | tuple) else value

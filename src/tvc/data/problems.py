@@ -24,7 +24,7 @@ from tvc.core.problem import Problem, Turn
 from tvc.data.benchmarks import Benchmark, infer_benchmark
 from tvc.data.image_cells import IMAGE_HEADERS, as_cell, image_cells, read_images
 from tvc.data.keys import GOLD_COLUMNS, KEY_COLUMNS, ROLES, read_identity, read_key
-from tvc.data.rows import Row
+from tvc.data.rows import Row, as_count
 from tvc.data.source import Data, DataOptions, Source
 from tvc.grading.choices import choices_in, right_letters
 from tvc.grading.key import AnswerKey, Metric
@@ -47,6 +47,7 @@ class Item:
     boxes: tuple[LookView, ...] = ()
     image_offsets: tuple[int, ...] = ()
     columns: dict[str, Any] = field(default_factory=dict)  # the row's short cells that tvc does not read
+    has_unread_boxes: bool = False
 
     def wording(self, prompt: str | None) -> str:
         """The benchmark's instruction gives way to a prompt that brings its own."""
@@ -141,7 +142,7 @@ class ProblemSet:
                 item, offset = pickle.load(self._copy), self._copy.tell()
             if _group(item) in self._clusters:
                 given += 1
-                others = tuple(sorted(self._objects.difference(item.key.objects)))
+                others = tuple(sorted(self._objects.union(item.key.other_objects).difference(item.key.objects)))
                 yield replace(item, key=replace(item.key, other_objects=others)) if others else item
 
     def _items(self) -> Iterator[Item]:
@@ -191,6 +192,7 @@ class ProblemSet:
             _boxes(row),
             chat.image_offsets if chat else (),
             own,
+            bool(row.items("boxes") and not _boxes(row)),
         )
 
 
@@ -204,11 +206,16 @@ def read_history(row: Row) -> tuple[Turn, ...]:
             fields.pop("text", fields.pop("content", None)),
             fields.pop("learnt", True),
         )
-        # Tools that pass records through a table write 1 as 1.0 or as "1".
-        images = re.fullmatch(r"([0-9]{1,4})(?:\.0+)?", str(fields.pop("images", None) or 0))
-        if fields or not images or str(role).lower() not in ROLES_IN_A_CHAT or not isinstance(text, str):
+        images = as_count(fields.pop("images", None) or 0)
+        if (
+            fields
+            or type(images) is not int
+            or images < 0
+            or str(role).lower() not in ROLES_IN_A_CHAT
+            or not isinstance(text, str)
+        ):
             raise row.error(f"cannot read {str(turn)[:60]} in the history; give a role, a text and a count of images.")
-        turns.append(Turn(str(role).lower(), text, int(images[1]), learnt=learnt is not False))
+        turns.append(Turn(str(role).lower(), text, images, learnt=learnt is not False))
     return tuple(turns)
 
 
@@ -227,10 +234,12 @@ def _conversation(row: Row) -> Problem | None:
 
 
 def _boxes(row: Row) -> tuple[LookView, ...]:
-    """None unless all are in fractions. Only `select=boxes` reads them, and it says so."""
+    """None unless all are in fractions. Whatever needs them then says so."""
     try:
-        boxes: list[Any] = [tuple(map(float, box)) for box in row.items("boxes")]
-        pages = [int(page) - 1 for page in row.items("box_pages")] or [0] * len(boxes)
+        cells = row.items("boxes")
+        is_one_box = len(cells) == 4 and not isinstance(cells[0], list | tuple)
+        boxes: list[Any] = [tuple(map(float, box)) for box in ([cells] if is_one_box else cells)]
+        pages = [as_count(page) - 1 for page in row.items("box_pages")] or [0] * len(boxes)
         return tuple(map(LookView, pages, boxes)) if all(map(is_box, boxes)) and min(pages) >= 0 else ()
     except (TypeError, ValueError):
         return ()

@@ -97,3 +97,9 @@ class Row:
 
 def is_empty(value: Any) -> bool:
     return value is None or value != value or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def as_count(value: Any) -> Any:
+    """Tools that pass records through a table write 12 as 12.0 or as "12". Anything else is left as it is."""
+    count = re.fullmatch(r"([0-9]{1,12})(?:\.0+)?", str(value))
+    return int(count[1]) if count else value

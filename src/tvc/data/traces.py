@@ -1,6 +1,5 @@
 """Reading worked examples: our own `traces.jsonl`, rows with a `response`, and ShareGPT."""
 
-import re
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -14,10 +13,10 @@ from tvc.data import keys
 from tvc.data.benchmarks import BENCHMARKS, CUSTOM
 from tvc.data.examples import FORMAT_VERSION, BadExample, Example, Revisit
 from tvc.data.image_cells import find_image, image_cells
-from tvc.data.keys import ID_COLUMNS, read_key
+from tvc.data.keys import read_identity, read_key
 from tvc.data.problems import read_history, with_choices, with_preamble
 from tvc.data.responses import RESPONSE_COLUMNS
-from tvc.data.rows import Row
+from tvc.data.rows import Row, as_count
 from tvc.data.sharegpt import CONVERSATION_COLUMNS, from_sharegpt
 from tvc.data.source import Data, DataOptions, Source
 from tvc.engine.remote.client import NATURAL_ENDS
@@ -36,7 +35,7 @@ def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Examp
             raise row.error("written by a newer tvc; upgrade tvc.")
         if number == 1 and row.cells.keys().isdisjoint((*RESPONSE_COLUMNS, *CONVERSATION_COLUMNS)):
             raise row.error(f"no response (its columns are {', '.join(row.cells)}); map one with --columns response=X.")
-        identifier = str(row.first(*ID_COLUMNS) if row.first(*ID_COLUMNS) is not None else number)
+        identifier, _ = read_identity(row, CUSTOM, number)
         try:
             benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower(), CUSTOM)
             key = read_key(row, benchmark, options.metric or ("exact" if row.cells.get("metric") == "exact" else None))
@@ -87,14 +86,10 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
 
 
 def _revisit(fields: Any) -> Revisit:
-    fields = _with_count(_with_count(fields, "text_offset"), "image")
+    fields = {
+        name: as_count(value) if name in ("text_offset", "image") else value for name, value in {**fields}.items()
+    }
     return Revisit(**fields | ({"box": tuple(map(float, fields["box"]))} if fields.get("box") else {}))
-
-
-def _with_count(fields: Any, name: str) -> Any:
-    """Tools that pass records through a table write 12 as 12.0 or as "12"."""
-    count = re.fullmatch(r"([0-9]{1,12})(?:\.0+)?", str({**fields}.get(name)))
-    return {**fields, name: int(count[1])} if count else fields
 
 
 def _is_well_formed(looks: tuple[Revisit, ...], history: tuple[Turn, ...], characters: int, images: int) -> bool:

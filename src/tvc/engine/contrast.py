@@ -24,11 +24,15 @@ def _contrasted(leader: Generation, own: torch.Tensor, other: torch.Tensor) -> t
 
 def pair_up(
     logits: torch.Tensor, ready: list[Generation], scheduler: Scheduler[Generation], banned: torch.Tensor
-) -> tuple[torch.Tensor, list[Generation]]:
-    """One row for each pair whose halves have both come. A half that is early gives up its place until then."""
-    rows, sampled = [logits[:0].float()], []
+) -> tuple[torch.Tensor, torch.Tensor, list[Generation]]:
+    """(the model's own logits, those to sample from, whose they are), for each pair whose halves have both come.
+
+    A half that is early gives up its place until then.
+    """
+    plain, rows, sampled = [logits[:0]], [logits[:0].float()], []
     for generation, own in zip(ready, logits.split([1 + len(each.proposal) for each in ready]), strict=True):
         if not (twin := generation.twin):
+            plain.append(own)
             rows.append(own.float())
             sampled.append(generation)
         elif twin.waiting_logits is None:
@@ -36,7 +40,8 @@ def pair_up(
         else:
             leader = generation if generation.request.contrast else twin
             first, second = (own, twin.waiting_logits) if leader is generation else (twin.waiting_logits, own)
-            rows.append(_contrasted(leader, first.index_fill_(1, banned, -torch.inf).float(), second.float()))
+            plain.append(first)
+            rows.append(_contrasted(leader, first.index_fill(1, banned, -torch.inf).float(), second.float()))
             sampled.append(leader)
             twin.waiting_logits = None
             if not twin.pages:
@@ -44,4 +49,4 @@ def pair_up(
     for generation in ready:
         if generation.waiting_logits is not None:
             scheduler.remove(generation)
-    return torch.cat(rows), sampled
+    return torch.cat(plain), torch.cat(rows), sampled

@@ -208,15 +208,16 @@ class LocalEngine:
 
     def _sample(self, logits: torch.Tensor, ready: list[Generation]) -> None:
         """A token for each sequence, and then another for each whose proposal held that very token, and so on."""
-        paired = any(generation.twin for generation in ready)
+        plain, paired = logits, any(generation.twin for generation in ready)
         if paired:
-            logits, ready = pair_up(logits, ready, self.scheduler, self._banned)
+            plain, logits, ready = pair_up(logits, ready, self.scheduler, self._banned)
         rows = list(accumulate((1 + len(generation.proposal) for generation in ready[:-1]), initial=0))
         while ready:
             own = take_rows(logits, rows)
-            record_margins(own, ready)
+            uncontrasted = take_rows(plain, rows) if paired else own
+            record_margins(uncontrasted, ready)
             chances = {
-                each: own[at].float().log_softmax(0)
+                each: uncontrasted[at].float().log_softmax(0)
                 for at, each in enumerate(ready)
                 if each.request.sampling.logprobs is not None
             }

@@ -15,6 +15,7 @@ _POWER = 0.8
 def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Record | None:
     """The `policy` to use, why in `text`, and the `command` that serves it."""
     first, rivals = summaries[0], [each for each in summaries[1:] if each["difference"]]
+    rivals = [each for each in rivals if _more_invented(each)[0] <= 0]  # naming everything would score best
     if not rivals or first["score"] is None:
         return None
     # Every interval is widened for the number of policies that were tried.
@@ -41,12 +42,15 @@ def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Rec
         if at_least(each) > -_AS_GOOD_POINTS
         and 0 < (each["image_tokens"] or 0) <= _MUCH_CHEAPER * (first["image_tokens"] or 0)
     ]
-    chosen = max(better or cheaper or [first], key=lambda each: at_least(each) if each is not first else 0)
+    truer = [each for each in rivals if at_least(each) > -_AS_GOOD_POINTS and _more_invented(each)[1] < 0]
+    chosen = max(better or cheaper or truer or [first], key=lambda each: at_least(each) if each is not first else 0)
     hopeful = max(rivals, key=lambda each: each["difference"]["value"])
     if better:
         text = f"Use {chosen['policy']}: it gains at least {max(0, at_least(chosen)):.1f} points{cost(chosen)}."
     elif cheaper:
         text = f"Use {chosen['policy']}: it loses at most {max(0, -at_least(chosen)):.1f} points{cost(chosen)}."
+    elif truer:
+        text = f"Use {chosen['policy']}: it invents fewer objects, and names about as many true ones."
     elif (gain := hopeful["difference"]["value"]) > 0:
         needed = math.ceil(hopeful["n"] * ((critical + stats.norm.ppf(_POWER)) * error(hopeful) / gain) ** 2)
         more = max(needed - hopeful["n"], hopeful["n"] // 2)
@@ -58,3 +62,8 @@ def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Rec
         text = f"Keep {first['policy']}: no other policy scored higher."
     given = {"model": model, "policy": chosen["policy"]} | flags
     return {"policy": chosen["policy"], "text": text, "command": command_line(["serve"], given.items())}
+
+
+def _more_invented(summary: Record) -> list[float]:
+    """The interval of its difference in invented objects."""
+    return (summary.get("invented_objects", {}).get("difference") or {"ci": [0, 0]})["ci"]

@@ -4,7 +4,7 @@ import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -28,6 +28,8 @@ from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
 from tvc.options import ClusterOptions, Options
 from tvc.policy import Policy
+from tvc.policy.crops import Boxes
+from tvc.runs.commands import changed_settings
 from tvc.runs.resuming import StoredSettings
 from tvc.runs.runner import open_run
 from tvc.runs.verdicts import verdict_record, with_verdicts
@@ -107,6 +109,9 @@ def evaluate(
             graded, verdicts[item.id, record["task"]] = next(with_verdicts([response(item, record)], None))
             results.append(_result_record(graded, verdicts[item.id, record["task"]]))
 
+        if any(isinstance(policy.select, Boxes) for policy in chosen.values()):  # a fingerprint holds no boxes
+            boxes = {item.id: repr(item.boxes) for item in problems}
+            runner.forget(lambda record: "boxes" in record and record["boxes"] != boxes.get(record["id"]))
         runner.collect({task: partial(_reason, chosen[name], sample) for task, (name, sample) in plan.items()}, grade)
 
         referee = Judge(judge, folder.path / "judge.jsonl") if judge and judge.judge else None
@@ -119,13 +124,13 @@ def evaluate(
                     groups[str(graded.facts["columns"].get(by, ""))][graded.policy].add(graded, verdict)
                 file.write(json_line(_result_record(graded, verdict)))
         summaries = summarise(list(arms.values())) if len(runner.failures) < len(problems) else []
-        served = {name: getattr(settings, name) for name in ("prompt", "system", "max_image_tokens", "json_schema")}
-        served["base_url"] = model.options.base_url and "URL"  # the real one may hold a secret
+        served = changed_settings(replace(model.options, model=None), settings)
+        servable = [each for each in summaries if not isinstance(chosen[each["policy"]].select, Boxes)]
         summary: Any = {
             **runner.subject,
             "policies": summaries,
             "findings": findings(summaries) if summaries else [],
-            "recommendation": recommend(summaries, model.name, served) if summaries else None,
+            "recommendation": recommend(servable, model.name, served) if summaries[:1] == servable[:1] != [] else None,
             "by": {value: summarise(list(group.values())) for value, group in sorted(groups.items())},
             "failed": runner.failed,
             "judge_failure": referee.failure if referee else None,
@@ -139,7 +144,8 @@ def evaluate(
 
 def _reason(policy: Policy, sample: int, model: Model, renderer: Renderer) -> Coroutine[Record]:
     trace = yield from Reasoner(model.engine, renderer, policy, sample).run()
-    return {"trace": trace.to_record()}
+    shown = {"boxes": repr(renderer.problem.boxes)} if isinstance(policy.select, Boxes) else {}
+    return {"trace": trace.to_record()} | shown
 
 
 def _result_record(response: Response, verdict: Verdict) -> Record:

@@ -6,12 +6,11 @@ from functools import lru_cache
 from tvc.grading.key import AnswerKey, Verdict
 
 _OTHER_WORDS = {
-    "person": "people|m[ae]n|wom[ae]n|boy|girl|child|children|player",
-    "knife": "knives",
+    "person": "people man men woman women boy girl child children player",
     "mouse": "mice",
     "tv": "television",
     "couch": "sofa",
-    "airplane": "plane|aircraft",
+    "airplane": "plane aircraft",
     "dining table": "table",
 }
 
@@ -31,6 +30,11 @@ def count_objects(verdict: Verdict, key: AnswerKey) -> tuple[int, int]:
 
 @lru_cache(maxsize=16)
 def _mentions(known: tuple[str, ...]) -> re.Pattern[str]:
-    """Longer names come first, so that a hot dog is no dog."""
-    forms = ("|".join(filter(None, (re.escape(name), _OTHER_WORDS.get(name)))) for name in known)
-    return re.compile(rf"\b(?:{'|'.join(f'({form})' for form in forms)})(?:e?s)?\b", re.IGNORECASE)
+    """Longer names come first, so that a hot dog is no dog. A word that is itself a name is no other's synonym."""
+    forms = (
+        [name, re.sub("y$", "ies", name), re.sub("fe?$", "ves", name)]
+        + [word for word in _OTHER_WORDS.get(name, "").split() if word not in known]
+        for name in known
+    )
+    groups = "|".join(f"({'|'.join(map(re.escape, dict.fromkeys(words)))})" for words in forms)
+    return re.compile(rf"\b(?:{groups})(?:e?s)?\b", re.IGNORECASE)

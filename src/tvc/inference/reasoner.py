@@ -92,12 +92,15 @@ class Reasoner:
 
     def _new_state(self) -> ReplyState:
         """A schema holds only the answer. A reply that thinks or may look is first written freely, and then cued."""
-        renderer, forced = (
-            self._renderer,
-            any(not (each.before_reply or each.is_models_call) for each in self._policy.when),
+        renderer, policy = self._renderer, self._policy
+        reasons_first = renderer.options.json_schema and (
+            renderer.opens_thinking
+            or policy.offers_tool
+            or any(
+                renderer.family.trained if trigger.is_models_call else not trigger.before_reply
+                for trigger in policy.when * policy.can_look
+            )
         )
-        may_look = self._policy.can_look and (forced or bool(renderer.options.json_schema and renderer.family.trained))
-        reasons_first = renderer.options.json_schema and (renderer.opens_thinking or may_look)
         return ReplyState(
             renderer.opens_thinking, renderer.wording.answer_cue or (_JSON_CUE if reasons_first else None)
         )

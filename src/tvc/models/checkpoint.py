@@ -48,7 +48,11 @@ class Checkpoint:
         if self.revision:
             return f"{self.name}@{self.revision}"
         digest = hashlib.sha256()
-        files = {file for pattern in (*_SMALL_FILES, "*.safetensors") for file in self.folder.glob(pattern)}
+        files = {
+            file
+            for pattern in (*_SMALL_FILES, "*.safetensors", "adapter_model.bin")
+            for file in self.folder.glob(pattern)
+        }
         for file in sorted(files - {self.folder / name for name in _ABOUT_THE_RUN}):
             size = file.stat().st_size
             digest.update(f"{file.name} {size}".encode())

@@ -88,7 +88,7 @@ class Family(ABC):
         check_supported(self.text_config)
         self.context_length: int = self.text_config.max_position_embeddings
         self.chat = Chat(checkpoint.folder)
-        self.trained = read_trained_defaults(checkpoint.folder)
+        self.trained = read_trained_defaults(checkpoint.adapter or checkpoint.folder)
         self.image_token_id = self.config.image_token_id
         if self.image_token_id >= len(self.chat.tokenizer):  # without its files, a tokenizer is nearly empty
             raise _unloadable(checkpoint, "its tokenizer.json is missing, or is another model's")

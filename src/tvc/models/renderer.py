@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from tvc.core.calls import ZOOM_TOOL
+from tvc.core.calls import TOOL_CALL, ZOOM_TOOL
 from tvc.core.context import Context, LookView, Message, Tokens, View
 from tvc.core.errors import InputError
 from tvc.core.images import Box, Picture
@@ -157,7 +157,10 @@ class Renderer:
     def look(self, policy: Policy, trace: Trace, trigger: Trigger, views: Sequence[LookView]) -> Look:
         """The look that shows `views` at the end of the trace."""
         counts = [self._count_cells(self.view(view)) for view in views]
+        opening = TOOL_CALL if policy.offers_tool else policy.bridge_text
+        call = "".join(trace.text.rpartition(opening)[1:]) if trigger.is_models_call and opening in trace.text else ""
         return Look(
+            call=call,
             token_index=trace.completion_tokens,
             place=policy.place,
             pool=policy.pool,

@@ -92,7 +92,9 @@ class Boxes(Crops):
 
     def windows(self, scene: Scene) -> Iterator[Window]:
         if not scene.boxes or any(view.image >= len(scene.sizes) for view in scene.boxes):
-            raise InputError("select=boxes needs a problem's `boxes`, in fractions of pages that it has; add them.")
+            raise InputError(
+                "The problem has no usable `boxes`; give left, top, right and bottom in fractions of a page."
+            )
         for view in scene.boxes:
             (rows, columns), (left, top, right, bottom) = _shape(scene.sizes[view.image]), view.box
             yield view.image, _centred(top, bottom, rows), _centred(left, right, columns)

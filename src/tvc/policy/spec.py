@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import InitVar, dataclass, field, replace
-from typing import Any, Literal, get_args
+from typing import Any, Literal, Self, get_args
 
 from more_itertools import flatten
 
@@ -52,10 +52,18 @@ class Policy:
     contrast: float = 0.0  # the weight against the prediction without images
     large: Literal["same", "zoom"] = "same"  # what a document, or a picture far over its budget, gets
 
+    def __new__(cls, spec: str | None = None, **keys: Any) -> Self:
+        """Only here can a key that was given be told from its default."""
+        policy = super().__new__(cls)
+        if spec is not None:
+            given = {*keys, *["select"] * ("pool" in keys)}
+            vars(policy)["_preset"] = {
+                name: value for name, value in vars(parse_policy(spec)).items() if name not in given
+            }
+        return policy
+
     def __post_init__(self, spec: str | None) -> None:
-        for name, value in vars(parse_policy(spec)).items() if spec is not None else ():
-            if getattr(self, name) == getattr(Policy, name):  # not given
-                object.__setattr__(self, name, value)
+        vars(self).update(vars(self).pop("_preset", {}))
         when: Any = self.when if isinstance(self.when, tuple | list) else (self.when,)
         when = flatten(parse_policy(f"none,when={each}").when if isinstance(each, str) else [each] for each in when)
         if isinstance(self.select, str):

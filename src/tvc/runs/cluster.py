@@ -90,7 +90,8 @@ class Cluster:
         self._needs = {"num_gpus": int(on_gpus), "num_cpus": 0 if on_gpus else self._threads}
         device = "cuda" if on_gpus else "cpu"
         checkpoint = model.family.checkpoint
-        name = checkpoint.identity() if checkpoint.revision else str(Path(checkpoint.folder).absolute())
+        on_the_hub = checkpoint.revision and not checkpoint.adapter
+        name = checkpoint.identity() if on_the_hub else str(Path(checkpoint.adapter or checkpoint.folder).absolute())
         self.identity = model.identity_on(device)
         self._model_options = replace(model.options, model=name, device=device, dtype=self.identity["dtype"])
         self._workers: list[_Worker] = []

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import starmap
 
+from tvc.core.calls import may_become_place
 from tvc.core.reply import ReplyState
 from tvc.core.storage import Record
 from tvc.core.thinking import read_thinking
@@ -60,7 +61,8 @@ class Choice:
         self._content: list[str] = []
         self._held = ""  # until it is known to be no draft
         self._last_said = ""
-        self._may_be_draft = self._after_look = self._in_call = False
+        self._may_be_draft = self._after_look = False
+        self._place: str | None = None  # what has followed a bridge, while it may be a page and a box
         self.trace = Trace()
 
     def write(self, engine: Engine, policy: Policy) -> Coroutine[None]:
@@ -69,7 +71,7 @@ class Choice:
         self._calls = StopFinder([policy.bridge_text] if any(each.is_models_call for each in policy.when) else [])
         self.trace = yield from self._reasoner.run()
         reasoning, content = self._state.finish()
-        content = self._held + self._calls.flush() + content
+        content = self._held + (self._place or "") + self._calls.flush() + content
         if self._may_be_draft and not "".join([*self._content, content]).strip():  # the draft stands
             content = read_thinking(self.trace.reply).content
         self._say(reasoning, self._stops.feed(content) + self._stops.flush())
@@ -83,18 +85,20 @@ class Choice:
         reasoning, said = follow(self._state, event)
         if not isinstance(event, str):
             restarts = not isinstance(event, Look) or self._reasoner.has_restarted
-            self._held, self._in_call = self._held + self._calls.flush(), False
-            self._say(self._held * restarts + reasoning + said, "")
+            self._held, place, self._place = self._held + self._calls.flush(), self._place or "", None
+            self._say(self._held * restarts + place + reasoning + said, "")
             self._held, self._after_look = "" if restarts else self._held, not restarts
         elif self._reasoner.will_be_cued:
             self._say(reasoning + said, "")
         else:
-            said, call = self._calls.take_out(said)
-            if self._in_call:  # the place follows the bridge, on its line
-                said, call, self._in_call = "", said, "\n" not in said
-            elif call:
-                self._in_call = self._names_place
-            reasoning += call
+            said, bridge = self._calls.take_out(said)
+            reasoning += bridge
+            if self._place is not None:
+                self._place, said = (
+                    (self._place + said, "") if may_become_place(self._place + said) else (None, self._place + said)
+                )
+            elif bridge and self._names_place:
+                self._place = ""
             if self._after_look and said:  # the image stood between: "5." and "5" are not 5.5
                 touches = self._last_said.strip() and said[0].strip()
                 said, self._after_look = f" {said}" if touches else said, False

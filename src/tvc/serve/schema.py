@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
-from PIL import ImageOps
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from tvc.core.documents import load_pages
@@ -198,8 +197,5 @@ class ChatRequest(_Strict):
 
 def _small(picture: Picture) -> Picture:
     with room_for(picture.size):
-        return (
-            picture
-            if max(picture.size) <= _LOW_DETAIL[0]
-            else load_picture(ImageOps.contain(picture.pixels(), _LOW_DETAIL), picture.name)
-        )
+        (pixels := picture.pixels().copy()).thumbnail(_LOW_DETAIL)
+        return picture if pixels.size == picture.size else load_picture(pixels, picture.name)

@@ -4,7 +4,7 @@ import gc
 import importlib.util
 import os
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from datetime import timedelta
@@ -67,7 +67,7 @@ def train(
         family = _open_fitting(plan, accelerator)
         torch.manual_seed(plan.seed)
         model, _ = load_trainable(family, plan.lora_rank)
-    reading = stored.options(DataOptions, data)
+    reading, traces = stored.options(DataOptions, data), list(traces) if isinstance(traces, Iterator) else traces
     plan = _settled(_suited_to(plan, traces, reading, family), family, model, accelerator.device)
 
     with ExitStack() as held:

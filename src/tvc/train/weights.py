@@ -99,6 +99,7 @@ def export(
             weight.data = learnt.pop(name).to(weight.dtype)
     if adapted:
         adapted.save_pretrained(folder / "adapter", save_embedding_layers=False)
+        trained.write(folder / "adapter")
         model = adapted.merge_and_unload()
     text_config = model.config.get_text_config()
     text_config.max_position_embeddings = max(text_config.max_position_embeddings, longest)

@@ -72,6 +72,9 @@ def _has_a_record_a_line(path: Path, file: IO[str]) -> bool:
     return table_suffix(path) != ".json" or (len(lines) > 1 and lines[0].endswith("}") and lines[1].startswith("{"))
 
 
+_FIELDS_OF_A_RECORD = ("question", "response", "history", "messages", "conversations")
+
+
 def _records(document: Any) -> list[Any]:
     """A list of records, records under their ids, a list under one key, or a single record."""
     if not isinstance(document, dict):
@@ -79,4 +82,5 @@ def _records(document: Any) -> list[Any]:
     if all(isinstance(value, dict) for value in document.values()):
         return [{"id": name} | record for name, record in document.items()]
     lists = [value for value in document.values() if isinstance(value, list) and value and isinstance(value[0], dict)]
-    return lists[0] if len(lists) == 1 else [document]
+    is_a_record = any(str(name).lower() in _FIELDS_OF_A_RECORD for name in document)
+    return lists[0] if len(lists) == 1 and not is_a_record else [document]
