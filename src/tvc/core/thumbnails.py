@@ -12,10 +12,14 @@ _THUMBNAIL_PIXELS = 640
 _BOX_COLOUR = "#d9730d"
 
 
+def shrunk(image: Image.Image, side: int = _THUMBNAIL_PIXELS) -> Image.Image:
+    """A copy that fits a square. Pillow's own `thumbnail` can leave a thin image no pixels."""
+    width, height = (max(1, round(length * min(1, side / max(image.size)))) for length in image.size)
+    return image.resize((width, height), reducing_gap=2)
+
+
 def image_uri(image: Image.Image) -> str:
-    image = image.copy()
-    image.thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
-    image.save(buffer := io.BytesIO(), "JPEG", quality=80)
+    shrunk(image).save(buffer := io.BytesIO(), "JPEG", quality=80)
     return data_url("image/jpeg", buffer.getvalue())
 
 
@@ -24,8 +28,7 @@ def with_boxes(pictures: Sequence[Picture], views: Sequence[LookView]) -> list[I
     drawn: dict[int, Image.Image] = {}
     for view in (view for view in views if view.image < len(pictures) and not view.blank):
         if view.image not in drawn:
-            drawn[view.image] = pictures[view.image].pixels().copy()
-            drawn[view.image].thumbnail((_THUMBNAIL_PIXELS, _THUMBNAIL_PIXELS))
+            drawn[view.image] = shrunk(pictures[view.image].pixels())
         edges = [edge * (side - 1) for edge, side in zip(view.box, drawn[view.image].size * 2, strict=True)]
         ImageDraw.Draw(drawn[view.image]).rectangle(edges, outline=_BOX_COLOUR, width=3)
     return list(drawn.values())

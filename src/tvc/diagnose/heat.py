@@ -6,6 +6,7 @@ from matplotlib import colormaps
 from PIL import Image
 
 from tvc.core.images import Box
+from tvc.core.thumbnails import shrunk
 from tvc.models.family import Grid
 from tvc.policy.selection import HEAT_SIDE
 
@@ -27,8 +28,7 @@ def _overlaps(start: float, stop: float, cells: int) -> np.ndarray:
 
 def overlay(image: Image.Image, heat: np.ndarray) -> Image.Image:
     """`heat` runs from 0 to 1."""
-    image = image.copy()
-    image.thumbnail((360, 360))
+    image = shrunk(image, 360)
     level = np.asarray(Image.fromarray(heat.astype(np.float32)).resize(image.size, Image.Resampling.BILINEAR))
     colour = Image.fromarray(colormaps["YlOrRd"](level, bytes=True)[..., :3])
     faded = Image.blend(image.convert("L").convert("RGB"), Image.new("RGB", image.size, "white"), 0.25)

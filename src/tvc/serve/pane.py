@@ -18,6 +18,9 @@ STYLE = """
 .reply .look { display: block; margin: 8px 0; padding: 6px 12px; border-left: 3px solid #d9730d; font-size: 0.85em }
 .pictures { display: flex; flex-wrap: wrap; gap: 6px; align-items: start }
 .pictures img { margin: 0.3em 0 0; max-height: 240px; max-width: 100%; border: 1px solid #8884 }
+.look .pictures { display: inline-flex; vertical-align: top; margin-right: 6px }
+.look .pictures + .pictures { max-width: 300px }
+.look .pictures + .pictures img { max-width: 140px }
 .notice { padding: 8px 12px; border-left: 3px solid #d33 }
 """
 

@@ -10,11 +10,12 @@ from tvc.core.errors import InputError
 from tvc.core.images import MAX_PIXELS, Picture, load_picture, room_for
 from tvc.core.messages import read_messages, source_of
 from tvc.core.problem import MAX_IMAGES, Problem
+from tvc.core.thumbnails import shrunk
 
 MAX_CHOICES = 128
 MAX_MESSAGES = MAX_PARTS = 1024
 _MAX_FIELDS = 64
-_LOW_DETAIL = (512, 512)
+_LOW_DETAIL = 512
 # Accepted only at the value with which they change nothing.
 _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "min_p": (0,),
@@ -197,5 +198,5 @@ class ChatRequest(_Strict):
 
 def _small(picture: Picture) -> Picture:
     with room_for(picture.size):
-        (pixels := picture.pixels().copy()).thumbnail(_LOW_DETAIL)
+        pixels = shrunk(picture.pixels(), _LOW_DETAIL)
         return picture if pixels.size == picture.size else load_picture(pixels, picture.name)

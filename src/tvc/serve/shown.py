@@ -5,6 +5,7 @@ from functools import reduce
 import torch
 from PIL import Image, ImageChops
 
+from tvc.core.thumbnails import shrunk
 from tvc.core.trace import Look
 from tvc.models.renderer import Renderer
 
@@ -15,8 +16,7 @@ def what_was_shown(renderer: Renderer, look: Look) -> list[Image.Image]:
     """Pooling is drawn as a mosaic with one patch a token, which the features only resemble. Dropped cells fade."""
     drawn = []
     for view in map(renderer.view, look.views):
-        image = view.picture.pixels().copy()
-        image.thumbnail((_SIDE, _SIDE))
+        image = shrunk(view.picture.pixels(), _SIDE)
         if view.cells:
             maps = renderer.family.grid(view).maps(torch.full([len(view.cells)], 255, dtype=torch.uint8))
             masks = (Image.fromarray(each.numpy()).resize(image.size, Image.Resampling.NEAREST) for each in maps)
