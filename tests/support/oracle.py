@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from PIL import Image
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
@@ -40,19 +41,20 @@ class Oracle:
         self.kind = self.model.config.model_type
         # A recurrent layer sums in another order in a chunk than token by token.
         self.tolerance = 2e-3 if self.kind.startswith("qwen3_5") else 2e-4
-        self.is_qwen = self.kind.startswith("qwen")
-        # The whole processors of these two need torchvision, for videos.
-        images_only = (
-            Qwen2VLImageProcessorPil if self.is_qwen else {"internvl": GotOcr2ImageProcessorPil}.get(self.kind)
-        )
+        self.is_qwen = self.kind.startswith(("qwen", "glm"))  # GLM has the same grid and positions
+        # The whole processors of these need torchvision, for videos.
+        others = {"internvl": GotOcr2ImageProcessorPil, "glm4v": Glm4vImageProcessorPil}
+        images_only = others.get(self.kind, self.is_qwen and Qwen2VLImageProcessorPil)
         self.processor = (
             images_only.from_pretrained(folder)
             if images_only
             else hf.AutoProcessor.from_pretrained(folder, backend="pil")
         )
         self.cell = self.tokenizer.decode(self.model.config.image_token_id)
-        usual = "<start_of_image>" if self.kind == "gemma3" else self.cell
-        self.marker = "<|vision_start|><|image_pad|><|vision_end|>" if self.is_qwen else usual
+        usual = "<|vision_start|><|image_pad|><|vision_end|>" if self.is_qwen else self.cell
+        self.marker = {"gemma3": "<start_of_image>", "glm4v": "<|begin_of_image|><|image|><|end_of_image|>"}.get(
+            self.kind, usual
+        )
 
     def ids(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -80,7 +82,7 @@ class Oracle:
             return dict(self.processor(text=text, images=[images], return_tensors="pt"))
         pixels = self.processor(images=images, return_tensors="pt")
         counts = iter(pixels["image_grid_thw"].prod(1) // 4)
-        ids = torch.tensor([self.ids(re.sub(r"<\|image_pad\|>", lambda pad: pad[0] * next(counts), text))])
+        ids = torch.tensor([self.ids(re.sub(re.escape(self.cell), lambda pad: pad[0] * next(counts), text))])
         return {"input_ids": ids, "mm_token_type_ids": (ids == self.model.config.image_token_id).int(), **pixels}
 
     def generate(self, question, images, tokens, **settings):
@@ -166,6 +168,8 @@ class Oracle:
     def _look_markup(self, look, markers):
         if look.place != "turn":
             return ("\n" if look.bridge else "") + look.bridge + markers
+        if self.kind == "glm4v":
+            return f"<|user|>\n{look.bridge}{markers}<|assistant|>\n"
         if self.kind == "gemma3":
             return f"<end_of_turn>\n<start_of_turn>user\n{look.bridge}{markers}<end_of_turn>\n<start_of_turn>model\n"
         if self.kind == "internvl":

@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -30,6 +31,11 @@ QWEN_TEMPLATE = (
 )
 THINKING_TEMPLATE = QWEN_TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
 INTERNVL_TEMPLATE = QWEN_TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", "<IMG_CONTEXT>\\n")
+GLM_TEMPLATE = (
+    "[gMASK]<sop>{% for turn in messages %}<|{{ turn.role }}|>{{ '\n' }}{% for part in turn.content %}"
+    "{{ '<|begin_of_image|><|image|><|end_of_image|>' if part.type == 'image' else part.text }}"
+    "{% endfor %}{% endfor %}{% if add_generation_prompt %}<|assistant|>{{ '\n' }}{% endif %}"
+)
 GEMMA_TEMPLATE = (
     "<bos>{% for turn in messages %}<start_of_turn>{{ turn.role | replace('assistant', 'model') }}\n"
     "{% for part in turn.content %}{{ '<start_of_image>' if part.type == 'image' else part.text }}{% endfor %}"
@@ -175,6 +181,31 @@ def save_gemma3(folder, dtype=torch.float32, tied=False):
     return _save(model, folder, tokenizer.eos_token_id, dtype)
 
 
+def save_glm4v(folder, dtype=torch.float32):
+    torch.manual_seed(0)
+    markers = {
+        "image": "<|image|>",
+        "video": "<|video|>",
+        "image_start": "<|begin_of_image|>",
+        "image_end": "<|end_of_image|>",
+    }
+    tokenizer = _tokenizer(
+        ["[gMASK]", "<sop>", "<|system|>", "<|user|>", "<|assistant|>", *markers.values()], "<|user|>"
+    )
+    tokenizer.save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(GLM_TEMPLATE)
+    Glm4vImageProcessorPil(size={"shortest_edge": 112 * 112, "longest_edge": 2 * 28 * 28 * 100}).save_pretrained(folder)
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
+    heads = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
+    config = hf.Glm4vConfig(
+        text_config={"vocab_size": len(tokenizer), "rope_parameters": rope, "pad_token_id": None, **heads, **TEXT},
+        vision_config={"depth": 1, "num_heads": 2, "image_size": 56, "out_hidden_size": 128, "initializer_range": 0.1}
+        | _TOWER,
+        **{f"{role}_token_id": tokenizer.convert_tokens_to_ids(token) for role, token in markers.items()},
+    )
+    return _save(hf.Glm4vForConditionalGeneration(config), folder, tokenizer.eos_token_id, dtype)
+
+
 SAVERS = {
     "idefics3": save_idefics3,
     "qwen2_vl": save_qwen2_vl,
@@ -187,6 +218,7 @@ SAVERS = {
         _RECURRENT | _EXPERTS | {"shared_expert_intermediate_size": 24},
         _TOWER | {"num_position_embeddings": 16},
     ),
+    "glm4v": save_glm4v,
     "internvl": save_internvl,
     "gemma3": save_gemma3,
 }

@@ -22,6 +22,7 @@ FAMILIES = {
     "qwen3_vl_moe": "tvc.models.families.qwen3_vl:Qwen3VL",
     "qwen3_5": "tvc.models.families.qwen3_vl:Qwen35",
     "qwen3_5_moe": "tvc.models.families.qwen3_vl:Qwen35",
+    "glm4v": "tvc.models.families.glm4v:Glm4V",
     "internvl": "tvc.models.families.internvl:InternVL",
     "gemma3": "tvc.models.families.gemma3:Gemma3",
 }

@@ -5,7 +5,7 @@ from typing import Any
 from tvc.core.errors import InputError
 
 _LLAMA_SHAPED = ("llama", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
-_OTHER_SHAPES = ("gemma3_text", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text")
+_OTHER_SHAPES = ("gemma3_text", "glm4v_text", "qwen3_moe", "qwen3_vl_moe_text", "qwen3_5_text", "qwen3_5_moe_text")
 # These are the same at every length within the context. `dynamic` only changes beyond it.
 _FIXED_ROTATIONS = ("default", "linear", "llama3", "yarn", "dynamic")
 

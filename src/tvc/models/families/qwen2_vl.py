@@ -18,22 +18,24 @@ _MAX_ASPECT = 200  # the processor refuses thinner images; here they are widened
 
 class Qwen2VL(Family):
     image_markup = "<|vision_start|><|image_pad|><|vision_end|>"
+    _processor_class: Any = Qwen2VLImageProcessorPil
+    _frames = 1  # over which the processor counts its limits on pixels
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)
         self.placeholder_ids += (self.config.video_token_id,)
-        settings, _ = Qwen2VLImageProcessorPil.get_image_processor_dict(checkpoint.folder)
+        settings, _ = self._processor_class.get_image_processor_dict(checkpoint.folder)
         if "max_pixels" in (size := settings.get("size") or {}):  # as some versions of `transformers` saved it
             limits = {"shortest_edge": size.get("min_pixels"), "longest_edge": size["max_pixels"]}
             settings["size"] = {name: size.get(name) or limit for name, limit in limits.items()}
-        self._processor: Any = Qwen2VLImageProcessorPil.from_dict(settings)
+        self._processor: Any = self._processor_class.from_dict(settings)
         self._cell_pixels = self._processor.patch_size * self._processor.merge_size
 
     def native_grid(self, size: tuple[int, int], max_tokens: int | None) -> Grid:
         cell, limits = self._cell_pixels, self._processor.size
-        budget = max_tokens or limits["longest_edge"] // cell**2
+        budget = max_tokens or limits["longest_edge"] // self._frames // cell**2
         width, height = (max(side, -(-max(size) // _MAX_ASPECT)) for side in size)
-        least = min(limits["shortest_edge"], budget * cell**2)
+        least = min(limits["shortest_edge"] // self._frames, budget * cell**2)
         rows, columns = (side // cell for side in smart_resize(height, width, cell, least, budget * cell**2))
         # Rounding the short side up to whole cells can overspend the budget; the long side gives way.
         if rows >= columns:
@@ -43,7 +45,8 @@ class Qwen2VL(Family):
         return Grid(rows, min(columns, budget // rows))
 
     def markup(self, grid: Grid) -> str:
-        return f"<|vision_start|>{'<|image_pad|>' * grid.cells}<|vision_end|>"
+        cell = self.chat.tokenizer.convert_ids_to_tokens(self.image_token_id)
+        return self.image_markup.replace(cell, cell * grid.cells)
 
     def vision(self, model: Any) -> Vision:
         """The stock tower ends in its connector. This copy shares its weights, and stops short of that."""
