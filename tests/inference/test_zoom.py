@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from agreement import QUESTION, assert_logits_match
-from files import jsonl, lines, saved
+from files import jsonl, lines
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import noise_image
@@ -96,19 +96,14 @@ def test_budgets_and_controls_are_arms_of_one_run_with_their_cost(folders, tmp_p
     )
 
 
-@pytest.mark.families("idefics3")
-def test_auto_zooms_only_into_documents_and_pictures_far_over_their_budget(model):
+def test_auto_zooms_into_a_picture_far_over_its_budget(model):
     def looks(images, **options):
         return len(model.ask(images, "Why?", max_new_tokens=2, **options).looks)
 
-    document, large = saved(IMAGES[0], "TIFF", save_all=True, append_images=IMAGES[1:]), noise_image(2, (900, 1600))
-    assert (looks(document), looks(large, max_image_tokens=36)) == (1, 1)
-    assert (
-        looks(IMAGES),
-        looks(large),
-        looks(IMAGES[0], max_image_tokens=36),
-        looks(document, policy="large=same"),
-    ) == (0,) * 4
+    large = noise_image(2, (900, 1600))
+    assert looks(large, max_image_tokens=36) == 1
+    assert (looks(IMAGES), looks(large), looks(IMAGES[0], max_image_tokens=36)) == (0, 0, 0)
+    assert looks(large, max_image_tokens=36, policy="large=same") == 0
 
 
 def test_a_look_in_the_prompt_drops_the_draft_on_a_chat_api_too(server):
@@ -121,3 +116,10 @@ def test_a_look_in_the_prompt_drops_the_draft_on_a_chat_api_too(server):
     for policy in ("zoom", "contrast"):
         with pytest.raises(tvc.InputError, match="locally"):
             model.ask(IMAGES[0], "Why?", policy=policy)
+
+
+@pytest.mark.families("idefics3")
+def test_auto_zooms_into_pages_only_if_they_would_not_fit_whole(model):
+    page = noise_image(2, (200, 280))
+    many = model.family.context_length // model.family.native_grid(page.size, None).cells + 1
+    assert [len(model.ask([page] * count, "Why?", max_new_tokens=2).looks) for count in (2, many)] == [0, 1]

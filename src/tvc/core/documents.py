@@ -7,7 +7,7 @@ import re
 import threading
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,14 +36,6 @@ _PDFIUM = threading.Lock()  # the library is not thread-safe
 
 def load_pages(source: ImageSource, name: str = "in memory", shared_pixels: int | None = None) -> list[Picture]:
     """An ordinary image is one page. `shared_pixels` bounds all pages together, and not each."""
-    return as_document(_pages(source, name, shared_pixels))
-
-
-def as_document(pages: list[Picture]) -> list[Picture]:
-    return [replace(page, is_page=True) for page in pages] if len(pages) > 1 else pages
-
-
-def _pages(source: ImageSource, name: str, shared_pixels: int | None) -> list[Picture]:
     if isinstance(source, str | os.PathLike):
         if os.path.isdir(folder := os.path.expanduser(source)):  # noqa: PTH111, PTH112 (pathlib raises on a long name)
             return [page for file in files_of(Path(folder)) for page in load_pages(file)]

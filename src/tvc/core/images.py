@@ -42,7 +42,6 @@ class Picture:
     name: str = field(compare=False)
     content: bytes | Path | Image.Image | Callable[[], Image.Image] = field(compare=False, repr=False)
     redraw: "Callable[[Box], Picture] | None" = field(default=None, compare=False, repr=False)  # a part of a drawing
-    is_page: bool = field(default=False, compare=False)  # of a document that has several
 
     def pixels(self) -> Image.Image:
         if isinstance(self.content, Image.Image):

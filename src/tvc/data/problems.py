@@ -16,7 +16,7 @@ from more_itertools import flatten
 
 from tvc.core.checks import is_box
 from tvc.core.context import LookView
-from tvc.core.documents import as_document, load_pages
+from tvc.core.documents import load_pages
 from tvc.core.errors import InputError
 from tvc.core.messages import is_conversation, read_messages, source_of
 from tvc.core.problem import ROLES as ROLES_IN_A_CHAT
@@ -64,9 +64,7 @@ class Item:
     def problem(self, prompt: str | None, fingerprint: str | None = None) -> Problem:
         """Reads and decodes the images, so it may raise `InputError`: also if they no longer give `fingerprint`."""
         cells = self.files(prompt, fingerprint)
-        pages = [
-            as_document([page for name, content in files for page in load_pages(content, name)]) for files in cells
-        ]
+        pages = [[page for name, content in files for page in load_pages(content, name)] for files in cells]
         return Problem(self.wording(prompt), self.images, self.history, self.image_offsets, self.boxes).loaded(pages)
 
     def fingerprint(self, prompt: str | None) -> str:

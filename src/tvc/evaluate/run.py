@@ -124,7 +124,9 @@ def evaluate(
                     groups[str(graded.facts["columns"].get(by, ""))][graded.policy].add(graded, verdict)
                 file.write(json_line(_result_record(graded, verdict)))
         summaries = summarise(list(arms.values())) if len(runner.failures) < len(problems) else []
-        served = changed_settings(replace(model.options, model=None), settings)
+        usual = asdict(model.settle({}))
+        changed = changed_settings(replace(model.options, model=None), settings)
+        served = {name: value for name, value in changed.items() if value != usual.get(name)}
         servable = [each for each in summaries if not isinstance(chosen[each["policy"]].select, Boxes)]
         summary: Any = {
             **runner.subject,

@@ -17,6 +17,7 @@ from tvc.policy.spec import PRESETS
 from tvc.policy.triggers import Trigger
 
 _FAR_OVER_BUDGET = 9  # times the pixels that the budget shows
+_ROOM_FOR_IMAGES = 7 / 8  # of the context
 _PIXELS_A_TILE = 512**2
 
 
@@ -25,7 +26,11 @@ def settle(capabilities: Capabilities, renderer: Renderer, policy: Policy) -> tu
     budget = policy.budget or renderer.options.max_image_tokens
     if policy.large == "zoom" and capabilities.observes:
         shown = _pixels(renderer, budget) if budget else math.inf
-        if any(each.is_page or max(each.size) ** 2 >= _FAR_OVER_BUDGET * shown for each in renderer.pictures):
+        # Where every page can be read whole, that was measured to be more accurate.
+        overflows = (
+            renderer.under(policy).prompt_image_tokens or 0
+        ) > _ROOM_FOR_IMAGES * renderer.family.context_length
+        if overflows or any(max(each.size) ** 2 >= _FAR_OVER_BUDGET * shown for each in renderer.pictures):
             policy = replace(PRESETS["zoom"], budget=policy.budget, contrast=policy.contrast)
     return renderer.under(policy), policy
 

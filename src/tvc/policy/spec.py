@@ -50,7 +50,7 @@ class Policy:
     select: Selector | None = None
     budget: int | None = None  # this policy's `max_image_tokens`
     contrast: float = 0.0  # the weight against the prediction without images
-    large: Literal["same", "zoom"] = "same"  # what a document, or a picture far over its budget, gets
+    large: Literal["same", "zoom"] = "same"  # for pages that overflow the context, or a picture far over its budget
 
     def __new__(cls, spec: str | None = None, **keys: Any) -> Self:
         """Only here can a key that was given be told from its default."""
