@@ -2,9 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
-Token = TypeVar("Token", int, str)  # an id, or a piece of text
 MAX_PERIOD_TOKENS = 2048
 _CHECK_EVERY_TOKENS = 16
 _ANCHOR_TOKENS = 32
@@ -16,7 +14,7 @@ _LIST_ITEMS, _LIST_PERIODS = 64, range(1, 9)
 _TABLE = re.compile(r"[|&\t]|</t[dr]>")
 
 
-def is_looping(ids: Sequence[Token], decode: Callable[[Sequence[Token]], str]) -> bool:
+def is_looping[Token: (int, str)](ids: Sequence[Token], decode: Callable[[Sequence[Token]], str]) -> bool:
     """Whether `ids` end in exact copies of one passage. Call it after each token; it looks every 16th time.
 
     Sentences loop at 4 copies over at least 128 tokens. Anything else may be rows of equal data, and needs 64

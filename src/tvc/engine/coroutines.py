@@ -7,13 +7,11 @@ the engine every coroutine gets a turn, so a coroutine sees a step's tokens befo
 import math
 from collections.abc import Callable, Generator, Iterable
 from contextlib import closing
-from typing import TypeVar
 
-T = TypeVar("T")
-Coroutine = Generator[None, None, T]
+type Coroutine[T] = Generator[None, None, T]
 
 
-def interleave(
+def interleave[T](
     coroutines: Iterable[Coroutine[T]], width: float, on_result: Callable[[int, T], None]
 ) -> Coroutine[None]:
     """Run up to `width` coroutines side by side, starting each only when there is room for it."""
@@ -42,14 +40,14 @@ def interleave(
             coroutine.close()
 
 
-def gather(coroutines: Iterable[Coroutine[T]], width: float = math.inf) -> Coroutine[list[T]]:
+def gather[T](coroutines: Iterable[Coroutine[T]], width: float = math.inf) -> Coroutine[list[T]]:
     """The coroutines' results, in the coroutines' order."""
     results: dict[int, T] = {}
     yield from interleave(coroutines, width, results.__setitem__)
     return [results[index] for index in range(len(results))]
 
 
-def run(coroutine: Coroutine[T], step: Callable[[], None]) -> T:
+def run[T](coroutine: Coroutine[T], step: Callable[[], None]) -> T:
     with closing(coroutine):
         while True:
             try:

@@ -5,12 +5,10 @@ from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Engine
-
-T = TypeVar("T")
 
 
 class _Entry(NamedTuple):
@@ -34,7 +32,7 @@ class Dispatcher:
         self._thread.start()
         self.engine = started.result()
 
-    def submit(self, coroutine: Coroutine[T], sequences: int = 1) -> Future[T]:
+    def submit[T](self, coroutine: Coroutine[T], sequences: int = 1) -> Future[T]:
         """Cancelling the result ends the coroutine before the engine's next step."""
         entry = _Entry(coroutine, sequences, Future())
         with self._changed:

@@ -4,7 +4,7 @@ import hashlib
 from array import array
 from collections import deque
 from collections.abc import Iterable
-from typing import Generic, NamedTuple, TypeVar
+from typing import NamedTuple
 
 from tvc.engine.pages import PAGE_TOKENS, PagePool, pages_for
 
@@ -30,16 +30,13 @@ class Sequence:
         return self._hashes[page + 1]
 
 
-S = TypeVar("S", bound=Sequence)
-
-
-class Chunk(NamedTuple, Generic[S]):
+class Chunk[S: Sequence](NamedTuple):
     sequence: S
     start: int
     stop: int
 
 
-class Scheduler(Generic[S]):
+class Scheduler[S: Sequence]:
     """First come, first served. When pages run out the newest sequence gives up its own, and recomputes later."""
 
     def __init__(self, pool: PagePool, max_batch: int, max_step_tokens: int) -> None:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 
 from tvc.core.storage import Record
 from tvc.data.problems import ProblemSet
@@ -16,7 +16,6 @@ from tvc.runs.folder import SETTINGS_FILE, WORK_FILES, read_settings
 if TYPE_CHECKING:
     from tvc.inference.model import Model
 
-T = TypeVar("T")
 
 # `limit` picks the problems of one command, and leaving it out asks for the rest.
 _KEPT = ("samples", "min_tokens", "max_tokens", "validation")
@@ -49,7 +48,7 @@ class StoredSettings:
         stored = {field.name: self.values[field.name] for field in fields(kind) if field.name in self.values}
         return given | {name: value for name, value in stored.items() if given.get(name) is None}
 
-    def options(self, kind: type[T], given: T | None) -> T:
+    def options[T](self, kind: type[T], given: T | None) -> T:
         return kind(**self.keywords(kind, vars(given) if given else {}))
 
     def problems(

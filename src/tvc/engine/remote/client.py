@@ -6,14 +6,12 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Any, TypeVar
+from typing import Any
 from urllib.parse import urlsplit
 
 from tvc.core.errors import ServerFailure, first_line
 from tvc.core.storage import Record
 from tvc.engine.remote.dialect import Dialect
-
-T = TypeVar("T")
 
 NATURAL_ENDS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
@@ -49,7 +47,7 @@ class Client:
         timeout = openai.Timeout(300, connect=10)
         self.http = openai.OpenAI(base_url=url, api_key=key, max_retries=0, timeout=timeout, default_headers=headers)
 
-    def retry(self, call: Callable[..., T], *given: Any) -> T:
+    def retry[T](self, call: Callable[..., T], *given: Any) -> T:
         from tenacity import Retrying, retry_if_exception, stop_after_attempt
 
         return Retrying(

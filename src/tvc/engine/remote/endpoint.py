@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any
 
 from tvc.core.errors import InputError, first_line
 from tvc.core.images import Picture, picture_url
@@ -14,7 +14,6 @@ from tvc.core.thinking import with_thinking
 from tvc.engine.remote.client import STREAMED, ChatStream, Client, is_out_of_quota
 from tvc.engine.remote.dialect import UNRESTRICTED
 
-T = TypeVar("T")
 MAX_CONCURRENCY = 512
 # This many calls in a row that fail after all their attempts mean that the fault is not in the rows.
 _FAILURES_IN_A_ROW = 16
@@ -82,7 +81,7 @@ class Endpoint:
         self._failures_in_a_row, self.has_answered = 0, True
         return reply
 
-    def each(self, work: Callable[[T], object], items: Iterable[T], concurrency: int) -> None:
+    def each[T](self, work: Callable[[T], object], items: Iterable[T], concurrency: int) -> None:
         """Run `work` on threads, reading only a few items ahead."""
 
         def guarded(item: T) -> None:
