@@ -14,7 +14,7 @@ IMAGE = noise_image(0)
 
 @pytest.mark.families
 def test_each_token_is_the_best_of_transformers_two_predictions(model, oracle):
-    trace = model.ask(IMAGE, QUESTION, policy="contrast", max_new_tokens=12)
+    trace = model.ask(IMAGE, QUESTION, policy="contrast,contrast_from=0", max_new_tokens=12)
     seeing, blind = (
         oracle.forward(*oracle.rebuild(QUESTION, [IMAGE], trace.parts, without)).logits[0, -13:-1]
         for without in (False, True)
@@ -28,7 +28,7 @@ def test_each_token_is_the_best_of_transformers_two_predictions(model, oracle):
 @pytest.mark.parametrize("room", [{"max_batch": 1}, {"max_batch": 3}, {"cache_tokens": 512}])
 def test_no_lack_of_room_changes_a_token_and_it_combines_with_looks(folder, model, room):
     problems = [([noise_image(seed % 3)] if seed % 4 else None, "Why so? " * (1 + seed**2)) for seed in range(5)]
-    options = {"policy": "contrast,when=every:5,max_looks=1", "max_new_tokens": 50, "temperature": 1}
+    options = {"policy": "contrast,contrast_from=3,when=every:5,max_looks=1", "max_new_tokens": 50, "temperature": 1}
     crowded = tvc.load(folder, **room)
     traces = crowded.ask_many(problems, **options)
     assert traces == [model.ask(*problem, **options) for problem in problems]
@@ -43,3 +43,11 @@ def test_true_and_invented_objects_are_counted(qwen, script, tmp_path):
     (summary,) = evaluate(qwen, rows, tmp_path, policies=["none"])["policies"]
     assert (summary["true_objects"]["mean"], summary["invented_objects"]["mean"]) == (1.5, 1.5)
     assert summary["score"] == grade(tmp_path)["score"] == pytest.approx(100 * (2 / 3 + 1 / 2) / 2)
+
+
+def test_contrast_can_begin_late(qwen):
+    plain, late, early = (
+        qwen.ask(noise_image(0), "Why?", policy=policy, max_new_tokens=40).token_ids
+        for policy in ("none", "contrast=4,contrast_from=12", "contrast=4,contrast_from=0")
+    )
+    assert (late[:12] == plain[:12] != early[:12], late == plain) == (True, False)

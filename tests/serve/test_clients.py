@@ -60,13 +60,13 @@ def test_content_is_only_what_a_person_should_read(client, qwen, script, fields,
     ]
 
 
-@pytest.mark.parametrize("policy", ["none", "zoom", "contrast", "when=every:3,max_looks=1"])
+@pytest.mark.parametrize("policy", ["none", "zoom", "contrast=1", "when=every:3,max_looks=1"])
 def test_a_parsed_reply_fits_its_schema_after_any_look_and_can_be_sent_back(client, policy):
     settings = {"model": "tiny", "response_format": Receipt, "max_tokens": 240, "extra_body": {"policy": policy}}
     first = client.chat.completions.parse(messages=(messages := asking(QUESTION, IMAGE)), **settings).choices[0]
     second = client.chat.completions.parse(messages=[*messages, first.message, *asking("Sure?")], **settings).choices[0]
     assert [(type(each.message.parsed), each.finish_reason) for each in (first, second)] == [(Receipt, "stop")] * 2
-    assert len(first.looks) == (policy not in ("none", "contrast"))
+    assert len(first.looks) == (policy not in ("none", "contrast=1"))
 
 
 def test_a_thinking_model_is_held_to_a_schema_only_in_its_answer(thinker):
@@ -147,7 +147,7 @@ def test_a_bridge_without_a_place_costs_no_content_and_a_models_own_bridge_is_no
 
 def test_contrast_and_a_schema_leave_log_probabilities_the_models_own(qwen):
     settings = {"logprobs": 0, "json_schema": {"const": 12}}
-    plain, contrasted = (qwen.ask(IMAGE, QUESTION, policy=each, **settings) for each in ("none", "contrast"))
+    plain, contrasted = (qwen.ask(IMAGE, QUESTION, policy=each, **settings) for each in ("none", "contrast=1"))
     assert contrasted.logprobs[0] == pytest.approx(plain.logprobs[0]) != pytest.approx(0, abs=0.1)
 
 

@@ -27,7 +27,7 @@ _POLICIES = """
 look again in a long chain. `none` is the baseline, and `auto` does as the model was trained to.
 
 Keys follow a preset, as in `paper,when=every:256,max_looks=2`: `when`, `place`, `pool`, `select`, `show`,
-`max_looks`, `bridge`, `budget`, `contrast` and `large`. docs/policies.md explains them.
+`max_looks`, `bridge`, `budget`, `contrast`, `contrast_from` and `large`. docs/policies.md explains them.
 """
 
 app = App(

@@ -19,7 +19,9 @@ def _contrasted(leader: Generation, own: torch.Tensor, other: torch.Tensor) -> t
     if leader.constraint:
         leader.constraint.restrict(own)
     scores = (1 + request.contrast.weight) * own - request.contrast.weight * other
-    return scores.masked_fill_(own < own.amax(-1, keepdim=True) + math.log(_LEAST_PLAUSIBLE), -torch.inf)
+    scores.masked_fill_(own < own.amax(-1, keepdim=True) + math.log(_LEAST_PLAUSIBLE), -torch.inf)
+    early = max(0, request.contrast.delay - len(leader.continuation.ids))
+    return torch.cat([own[:early], scores[early:]])
 
 
 def pair_up(

@@ -46,6 +46,7 @@ class Contrast:
 
     context: Context
     weight: float
+    delay: int = 0  # tokens that are first chosen as usual
 
 
 @dataclass(frozen=True)

@@ -9,16 +9,17 @@ from tvc.engine.protocol import Contrast, Engine, Request, Sampling
 from tvc.inference.output import TokenLimits
 from tvc.models.renderer import Renderer
 from tvc.options import DEFAULT_MAX_NEW_TOKENS
+from tvc.policy import Policy
 
 _TOKENS_AFTER_DESCRIPTION = 64
 _TOKENS_AFTER_THINKING = 1024
 
 
 class Budget:
-    def __init__(self, renderer: Renderer, state: ReplyState, engine: Engine, sample: int, contrast: float) -> None:
+    def __init__(self, renderer: Renderer, state: ReplyState, engine: Engine, sample: int, policy: Policy) -> None:
         renderer.check_fits(engine.context_length)
         self._renderer, self._state, self._engine, self._sample = renderer, state, engine, sample
-        self._contrast = contrast if renderer.pictures else 0
+        self._contrast, self._contrast_from = policy.contrast if renderer.pictures else 0, policy.contrast_from
         self._tokens = renderer.options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
 
     def limits(self, trace: Trace) -> TokenLimits:
@@ -46,7 +47,8 @@ class Budget:
             if context and renderer.pictures and any(look.place != "prompt" for look in trace.looks)
             else ()
         )
-        contrast = Contrast(renderer.without_images.context(trace), self._contrast) if self._contrast else None
+        delay = max(0, self._contrast_from - trace.completion_tokens)
+        contrast = Contrast(renderer.without_images.context(trace), self._contrast, delay) if self._contrast else None
         options, penalties = (
             renderer.options,
             (renderer.options.presence_penalty or 0.0, renderer.options.frequency_penalty or 0.0),

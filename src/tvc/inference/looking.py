@@ -31,7 +31,9 @@ def settle(capabilities: Capabilities, renderer: Renderer, policy: Policy) -> tu
             renderer.under(policy).prompt_image_tokens or 0
         ) > _ROOM_FOR_IMAGES * renderer.family.context_length
         if overflows or any(max(each.size) ** 2 >= _FAR_OVER_BUDGET * shown for each in renderer.pictures):
-            policy = replace(PRESETS["zoom"], budget=policy.budget, contrast=policy.contrast)
+            policy = replace(
+                PRESETS["zoom"], budget=policy.budget, contrast=policy.contrast, contrast_from=policy.contrast_from
+            )
     return renderer.under(policy), policy
 
 

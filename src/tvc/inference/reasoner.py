@@ -44,7 +44,7 @@ class Reasoner:
         self._state = self._new_state()
         self._looks = LookScheduler(policy, self._state)
         self._output = OutputProcessor(self._chat, self._state, self._looks, emit)
-        self._budget = Budget(renderer, self._state, engine, sample, policy.contrast)
+        self._budget = Budget(renderer, self._state, engine, sample, policy)
         self.has_restarted = False  # by the last look, so that all before it was a draft
         if not renderer.pictures:
             self._looks.give_up("there is no image to look at")

@@ -50,6 +50,7 @@ class Policy:
     select: Selector | None = None
     budget: int | None = None  # this policy's `max_image_tokens`
     contrast: float = 0.0  # the weight against the prediction without images
+    contrast_from: int = 0  # the token at which that begins
     large: Literal["same", "zoom"] = "same"  # for pages that overflow the context, or a picture far over its budget
 
     def __new__(cls, spec: str | None = None, **keys: Any) -> Self:
@@ -81,6 +82,7 @@ class Policy:
             raise unknown("value of large", self.large, ["same", "zoom"])
         check_count("budget", self.budget, 1, 10**9)
         check_number("contrast", self.contrast, 0, 100)
+        check_count("contrast_from", self.contrast_from, 0)
         check_count("max_looks", self.max_looks, 0)
         if self.place == "move" and self.show != "image":
             raise InputError(f"show={self.show} with place=move would delete the image; add place=append.")
@@ -136,6 +138,7 @@ class Policy:
     def __str__(self) -> str:
         """Every setting spelt out, so that the string keeps its meaning if a preset changes."""
         extras = {"budget": self.budget, "contrast": float(self.contrast), "large": self.large.replace("same", "")}
+        extras["contrast_from"] = self.contrast_from if self.contrast else 0
         more = "".join(f",{name}={value}" for name, value in extras.items() if value)
         if not self.can_look:
             return f"none{more}"
@@ -156,7 +159,8 @@ PRESETS = {
     "periodic": Policy(when=(Reflection(), Every(512)), place="append", pool=4, max_looks=4),
     "zoom": Policy(when=(Start(),), place="prompt", select=Zoom(), max_looks=1),
     "tool": Policy(when=(Tool(),), place="turn", select=Written()),
-    "contrast": Policy(contrast=1.0),
+    # A reply's opening still follows its image, and contrast there was measured to gain nothing.
+    "contrast": Policy(contrast=1.0, contrast_from=48),
     # Only when the model asks: a look that is forced on it can derail its chain, even if nothing is taken away.
     "auto": Policy(when=(Bridge(),), place="append", pool=4, max_looks=4),
 }
@@ -240,6 +244,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "bridge": _quotable,
     "budget": _count,
     "contrast": _number,
+    "contrast_from": _count,
     "large": str.lower,
 }
 # A value runs up to the next ", key=", so that a bridge may hold commas.
