@@ -138,3 +138,14 @@ def test_corrected_boxes_are_looked_at_and_never_recommended(qwen, tmp_path):
         return result.table().looks[1][0]["views"][0]["box"][1]
 
     assert tops([0, 0, 0.1, 0.1]) == 0 < tops([[0, 0.9, 0.1, 1]])
+
+
+def test_a_cheaper_tie_on_few_problems_is_named_but_not_yet_recommended():
+    first = {"policy": "none", "score": 100, "image_tokens": 576, "difference": None}
+    tie = {
+        "policy": "zoom",
+        "n": 2,
+        "image_tokens": 256,
+        "difference": {"value": 0, "ci": [-98, 98], "significant": False},
+    }
+    assert recommend([first, tie], "m", {})["text"].startswith("Keep none for now. zoom scored the same, for 256 image")

@@ -64,7 +64,6 @@ def test_both_replies_stream_side_by_side_and_model_output_stays_text(qwen, scri
     assert page.locator("#looking img").count() == 1
     assert page.evaluate("window.hacked") is None
 
-    page.get_by_role("button", name="More").click()
     page.get_by_label("Policy").fill("<b>papre</b>")
     ask(page)
     expect(page.get_by_text("Unknown policy '<b>papre</b>'")).to_be_visible()

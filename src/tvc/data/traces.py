@@ -35,8 +35,9 @@ def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Examp
             raise row.error("written by a newer tvc; upgrade tvc.")
         if number == 1 and row.cells.keys().isdisjoint((*RESPONSE_COLUMNS, *CONVERSATION_COLUMNS)):
             raise row.error(f"no response (its columns are {', '.join(row.cells)}); map one with --columns response=X.")
-        identifier, _ = read_identity(row, CUSTOM, number)
+        identifier = str(number)
         try:
+            identifier, _ = read_identity(row, CUSTOM, number)
             benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower(), CUSTOM)
             key = read_key(row, benchmark, options.metric or ("exact" if row.cells.get("metric") == "exact" else None))
             images = tuple(find_image(cell, row.source) for cell in image_cells(row))

@@ -27,6 +27,10 @@ def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Rec
     def at_least(each: Record) -> float:
         return each["difference"]["value"] - critical * error(each)
 
+    def more_needed(each: Record, points: float) -> int:
+        needed = math.ceil(each["n"] * ((critical + stats.norm.ppf(_POWER)) * error(each) / points) ** 2)
+        return max(needed - each["n"], each["n"] // 2)
+
     def cost(each: Record) -> str:
         known = each["image_tokens"] is not None and first["image_tokens"] is not None
         return (
@@ -36,12 +40,8 @@ def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Rec
         )
 
     better = [each for each in rivals if each["difference"]["significant"] and each["difference"]["value"] > 0]
-    cheaper = [
-        each
-        for each in rivals
-        if at_least(each) > -_AS_GOOD_POINTS
-        and 0 < (each["image_tokens"] or 0) <= _MUCH_CHEAPER * (first["image_tokens"] or 0)
-    ]
+    cheap = [each for each in rivals if 0 < (each["image_tokens"] or 0) <= _MUCH_CHEAPER * (first["image_tokens"] or 0)]
+    cheaper = [each for each in cheap if at_least(each) > -_AS_GOOD_POINTS]
     truer = [each for each in rivals if at_least(each) > -_AS_GOOD_POINTS and _more_invented(each)[1] < 0]
     chosen = max(better or cheaper or truer or [first], key=lambda each: at_least(each) if each is not first else 0)
     hopeful = max(rivals, key=lambda each: each["difference"]["value"])
@@ -52,11 +52,14 @@ def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Rec
     elif truer:
         text = f"Use {chosen['policy']}: it invents fewer objects, and names about as many true ones."
     elif (gain := hopeful["difference"]["value"]) > 0:
-        needed = math.ceil(hopeful["n"] * ((critical + stats.norm.ppf(_POWER)) * error(hopeful) / gain) ** 2)
-        more = max(needed - hopeful["n"], hopeful["n"] // 2)
         text = (
             f"Keep {first['policy']} for now. If {hopeful['policy']} does gain {gain:.1f} points, "
-            f"about {more:,} more problems would show it."
+            f"about {more_needed(hopeful, gain):,} more problems would show it."
+        )
+    elif tied := next((each for each in cheap if each["difference"]["value"] == 0), None):
+        text = (
+            f"Keep {first['policy']} for now. {tied['policy']} scored the same{cost(tied)}; "
+            f"about {more_needed(tied, _AS_GOOD_POINTS):,} more problems would show that it is as good."
         )
     else:
         text = f"Keep {first['policy']}: no other policy scored higher."

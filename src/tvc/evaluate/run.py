@@ -4,7 +4,7 @@ import tempfile
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import partial
 from itertools import starmap
 from typing import Any
@@ -124,8 +124,8 @@ def evaluate(
                     groups[str(graded.facts["columns"].get(by, ""))][graded.policy].add(graded, verdict)
                 file.write(json_line(_result_record(graded, verdict)))
         summaries = summarise(list(arms.values())) if len(runner.failures) < len(problems) else []
-        usual = asdict(model.settle({}))
-        changed = changed_settings(replace(model.options, model=None), settings)
+        usual = asdict(model.settle({})) | {"model": model.options.model}
+        changed = changed_settings(model.options, settings)
         served = {name: value for name, value in changed.items() if value != usual.get(name)}
         servable = [each for each in summaries if not isinstance(chosen[each["policy"]].select, Boxes)]
         summary: Any = {

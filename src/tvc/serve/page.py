@@ -111,9 +111,8 @@ def add_page(api: FastAPI, service: Service, plan: ServeOptions) -> ASGIApp:
                 question = gr.Textbox(label="Question")
                 ways = [(words, name) for name, words in _POLICIES.items()]
                 way = gr.Radio(ways, value=first if first in _POLICIES else None, label="How to look back")
-                with gr.Accordion("More", open=False):
-                    spec = gr.Textbox(first, label="Policy")
-                    describes = gr.Checkbox(label="Describe the image first, for a model that answers in a word")
+                spec = gr.Textbox(first, label="Policy")
+                describes = gr.Checkbox(label="Describe the image first, for a model that answers in a word")
                 with gr.Row():
                     ask, stop = gr.Button("Ask", variant="primary"), gr.Button("Stop")
         replies = []
