@@ -27,6 +27,9 @@ _LARGE_PIXELS, _LARGE_IMAGE = 16_000_000, threading.RLock()
 _HASHED_ROWS = 512
 _SUBFILE_TYPE = 254  # a TIFF's tag, whose lowest bit marks a thumbnail
 
+# Smaller blocks come from a thread's own heap, which keeps them: each thread would hold on to its largest image.
+Image.core.set_block_size(64 * 2**20)
+
 Box = tuple[float, float, float, float]  # left, top, right and bottom, in fractions of an image
 
 

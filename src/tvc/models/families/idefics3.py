@@ -3,6 +3,7 @@
 from collections import Counter
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 from transformers.models.idefics3.image_processing_pil_idefics3 import (
@@ -15,6 +16,8 @@ from tvc.models.checkpoint import Checkpoint
 from tvc.models.family import Family, Grid, Vision, by_tile
 
 _EDGE = "<fake_token_around_image>"
+
+_COPIED_ROWS = 256
 
 
 class _Processor(Idefics3ImageProcessorPil):
@@ -67,7 +70,12 @@ class Idefics3(Family):
     def preprocess(self, image: Image.Image, grid: Grid) -> torch.Tensor:
         tiles_across = max(grid.tile_rows, grid.tile_columns)
         settings = {"size": self._scaled_to(tiles_across)} if tiles_across else {"do_image_splitting": False}
-        return self._processor(images=[[image]], return_tensors="pt", **settings)["pixel_values"][0]
+        planes = np.empty((3, image.height, image.width), np.uint8)  # the processor would make three copies
+        for top in range(0, image.height, _COPIED_ROWS):
+            strip = image.crop((0, top, image.width, min(top + _COPIED_ROWS, image.height)))
+            planes[:, top : top + _COPIED_ROWS] = np.asarray(strip).transpose(2, 0, 1)
+        inputs = self._processor(images=[[planes]], input_data_format="channels_first", return_tensors="pt", **settings)
+        return inputs["pixel_values"][0]
 
     def run_encoder(self, encoder: torch.nn.Module, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
         # Pixels are narrowed late: transformers 5.17 rounds patch positions in their precision, which misplaces some.
