@@ -70,4 +70,4 @@ class Pane:
         crops = [view for view in look.views if tuple(view.box) != (0, 0, 1, 1)]
         where = images_html(with_boxes(self._renderer.pictures, crops), "Where the model looked")
         what = images_html(what_was_shown(self._renderer, look), "What the model was shown")
-        return f'<span class="look">{escape(look.describe().capitalize())}{where}{what}</span>'
+        return f'<span class="look">{escape(look.describe().capitalize())}<br>{where}{what}</span>'
