@@ -24,7 +24,7 @@ MAX_FILE_BYTES = 512 * 2**20
 # An allow-list, because Pillow hands some other formats (EPS) to external programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
 _LARGE_PIXELS, _LARGE_IMAGE = 16_000_000, threading.RLock()
-_HASHED_ROWS = 512
+_STRIP_ROWS = 256
 _SUBFILE_TYPE = 254  # a TIFF's tag, whose lowest bit marks a thumbnail
 
 # Smaller blocks come from a thread's own heap, which keeps them: each thread would hold on to its largest image.
@@ -97,6 +97,12 @@ def room_for(size: tuple[int, int]) -> Iterator[None]:
         yield
 
 
+def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """(its top row, a strip), so that a large image is read without a copy of the whole."""
+    for top in range(0, image.height, _STRIP_ROWS):
+        yield top, image.crop((0, top, image.width, min(top + _STRIP_ROWS, image.height)))
+
+
 def load_picture(
     source: ImageSource, name: str = "in memory", max_pixels: int = MAX_PIXELS, frame: int | None = None
 ) -> Picture:
@@ -112,8 +118,8 @@ def load_picture(
         raise InputError(f"An image must be a path, bytes or a Pillow image, not {type(source).__name__}.")
     with _decoded(content, name, max_pixels, frame) as pixels:
         digest = hashlib.sha256(repr(pixels.size).encode())
-        for top in range(0, pixels.height, _HASHED_ROWS):
-            digest.update(pixels.crop((0, top, pixels.width, min(top + _HASHED_ROWS, pixels.height))).tobytes())
+        for _, strip in strips(pixels):
+            digest.update(strip.tobytes())
         kept = (
             pixels
             if not isinstance(content, bytes)

@@ -51,8 +51,8 @@ def find_image(cell: Any, table: Path) -> Path | bytes:
     content: Any = cell.get("bytes") if isinstance(cell, dict) else cell
     if isinstance(content, bytes):
         return content
-    is_folder = len(content) < 4096 and os.path.isdir(_locate(content, table))  # noqa: PTH112 (a long name can look like base64)
-    if not is_folder and (encoded := _BASE64.fullmatch(content)):
+    encoded = _BASE64.fullmatch(content)  # as a folder's long name can
+    if encoded and not (len(content) < 4096 and os.path.isdir(_locate(content, table))):  # noqa: PTH112
         try:
             return base64.b64decode(encoded[1] + "==")
         except binascii.Error:

@@ -178,6 +178,7 @@ class ProblemSet:
         if images and cluster == identifier and not benchmark.worst_case and not row.text("cluster"):
             # Questions about one image are not independent.
             cluster = f"image {hashlib.sha256(repr(images).encode()).hexdigest()[:12]}"
+        boxes = _boxes(row)
         return Item(
             identifier,
             cluster,
@@ -187,10 +188,10 @@ class ProblemSet:
             images,
             kept,
             history,
-            _boxes(row),
+            boxes,
             chat.image_offsets if chat else (),
             own,
-            bool(row.items("boxes") and not _boxes(row)),
+            bool(row.items("boxes") and not boxes),
         )
 
 

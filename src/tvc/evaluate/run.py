@@ -52,22 +52,9 @@ def evaluate(
 
     `options` are fields of `tvc.Options` and of `DataOptions`. `by` names a column by which to split the scores.
     """
+    scratch = None
     if out is None:
-        scratch = tempfile.TemporaryDirectory()
-        result = evaluate(
-            model,
-            problems,
-            scratch.name,
-            policies=policies,
-            samples=samples,
-            by=by,
-            data=data,
-            judge=judge,
-            cluster=cluster,
-            **options,
-        )
-        weakref.finalize(result, scratch.cleanup)
-        return result
+        out = (scratch := tempfile.TemporaryDirectory()).name
     stored = StoredSettings(out, "eval")
     problems, options = stored.problems(problems, data, options)
     model, samples = stored.model(model), stored.values.get("samples", 1) if samples is None else samples
@@ -141,7 +128,10 @@ def evaluate(
         }
         folder.write_json("summary.json", summary)
         write_report(folder.path, summary, list(arms.values()), problems, asdict(settings))
-    return Evaluation(summary, folder.path.absolute())
+    result = Evaluation(summary, folder.path.absolute())
+    if scratch:
+        weakref.finalize(result, scratch.cleanup)
+    return result
 
 
 def _reason(policy: Policy, sample: int, model: Model, renderer: Renderer) -> Coroutine[Record]:

@@ -11,13 +11,12 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
     get_resize_output_image_size,
 )
 
+from tvc.core.images import strips
 from tvc.models import lanczos
 from tvc.models.checkpoint import Checkpoint
 from tvc.models.family import Family, Grid, Vision, by_tile
 
 _EDGE = "<fake_token_around_image>"
-
-_COPIED_ROWS = 256
 
 
 class _Processor(Idefics3ImageProcessorPil):
@@ -71,9 +70,8 @@ class Idefics3(Family):
         tiles_across = max(grid.tile_rows, grid.tile_columns)
         settings = {"size": self._scaled_to(tiles_across)} if tiles_across else {"do_image_splitting": False}
         planes = np.empty((3, image.height, image.width), np.uint8)  # the processor would make three copies
-        for top in range(0, image.height, _COPIED_ROWS):
-            strip = image.crop((0, top, image.width, min(top + _COPIED_ROWS, image.height)))
-            planes[:, top : top + _COPIED_ROWS] = np.asarray(strip).transpose(2, 0, 1)
+        for top, strip in strips(image):
+            planes[:, top : top + strip.height] = np.asarray(strip).transpose(2, 0, 1)
         inputs = self._processor(images=[[planes]], input_data_format="channels_first", return_tensors="pt", **settings)
         return inputs["pixel_values"][0]
 
