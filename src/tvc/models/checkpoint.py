@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub import constants, hf_hub_download, snapshot_download
 from huggingface_hub.utils import disable_progress_bars
 from safetensors import SafetensorError, safe_open
 
@@ -31,6 +31,8 @@ _ADAPTER_FILE = "adapter_config.json"
 _ABOUT_THE_RUN = ("settings.json", "summary.json")  # in a folder that `train` wrote
 # Hashing all of a large model would take a minute, and training changes whole tensors.
 _SAMPLES, _SAMPLE_BYTES = 4096, 16 * 1024
+# A user's "never time out" would overflow the HTTP library's wait, which ends at 24 days.
+constants.HF_HUB_ETAG_TIMEOUT = min(constants.HF_HUB_ETAG_TIMEOUT, 24 * 3600)
 
 
 @dataclass(frozen=True)
