@@ -12,7 +12,7 @@ THINKING_MAX_NEW_TOKENS = 32_768
 MAX_SAMPLES = 1024
 PROMPT_NAMES = ("reason", "describe")
 
-Dtype = Literal["auto", "float32", "bfloat16", "float16", "int8", "fp32", "bf16", "fp16"]
+Dtype = Literal["auto", "float32", "bfloat16", "float16", "int16", "int8", "fp32", "bf16", "fp16"]
 Switch = Literal["auto", "on", "off"]
 _FULL_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
@@ -28,7 +28,7 @@ class ModelOptions:
         device: `cpu`, `cuda`, `cuda:N`, or `cuda:all` to spread the model over every GPU. `auto` takes a GPU if
             there is one, and all of them if the model would not fit one.
         dtype: `auto` is the checkpoint's, or float32 on a CPU without bfloat16 instructions. On a CPU, `float32` gives
-            the very tokens of `transformers`, and `int8` is a faster vision tower.
+            the very tokens of `transformers`, and `int16` and `int8` are faster.
         thinking: `on` or `off`, for a model whose chat template can do either.
         enlarge: Whether an image without a budget is enlarged to the most tiles, where the model's processor does
             that. `auto` is `on` on a GPU and for a model that tvc trained.

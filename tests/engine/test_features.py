@@ -1,6 +1,7 @@
 """No pixels are encoded twice, and nobody waits for another's image."""
 
 import os
+import shutil
 from pathlib import Path
 
 import diskcache
@@ -8,10 +9,13 @@ import pytest
 import torch
 from oracle import noise_image
 from PIL import Image
+from safetensors.torch import load_file, save_file
 from servers import asking, serving
+from traces import rows
 
 import tvc
 from tvc.engine.protocol import Request
+from tvc.train import train
 
 
 @pytest.fixture
@@ -83,3 +87,20 @@ def test_infinite_features_fail_only_their_own_request(load, monkeypatch):
         patch.setattr(model.family, "connect", lambda *_: torch.full((1, 9, 9), torch.inf))
         model.ask(noise_image(1), "Why?", **question)
     assert model.ask(noise_image(0), "Why?", **question) == load()[0].ask(noise_image(0), "Why?", **question)
+
+
+def test_training_and_the_trained_model_encode_nothing_that_was_asked_about_before(
+    load, folders, tmp_path, monkeypatch
+):
+    ask(load(enlarge="on")[0])
+    monkeypatch.delattr("tvc.models.families.idefics3.by_tile")
+    train(rows(tmp_path, 1), tmp_path / "out", model=str(folders["idefics3"]), max_steps=1)
+    assert ask(tvc.load(tmp_path / "out")).completion_tokens
+
+
+def test_another_encoders_features_are_not_taken(load, folders, tmp_path):
+    ask(load()[0])
+    weights = load_file(shutil.copytree(folders["idefics3"], tmp_path / "other") / "model.safetensors")
+    next(weight for name, weight in weights.items() if "vision_model.post_layernorm" in name).add_(1)
+    save_file(weights, tmp_path / "other/model.safetensors")
+    assert ask(tvc.load(tmp_path / "other")) == ask(tvc.load(tmp_path / "other", feature_cache="off")) != ask(load()[0])

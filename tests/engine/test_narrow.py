@@ -1,4 +1,4 @@
-"""bfloat16 and int8 on a CPU: close to float32, and the same to the bit however requests are batched."""
+"""bfloat16, int16 and int8 on a CPU: close to float32, and the same to the bit however requests are batched."""
 
 import pytest
 import torch
@@ -10,6 +10,7 @@ from transformers.models.siglip.modeling_siglip import SiglipEncoderLayer
 
 import tvc
 from tvc.engine import devices
+from tvc.engine.cpu.kernels import CpuKernels
 from tvc.engine.cpu.tower import FusedLayer, can_fuse
 
 needs_instructions = pytest.mark.skipif(not devices.has_narrow_instructions(), reason="this CPU has none")
@@ -42,21 +43,40 @@ def test_a_bfloat16_checkpoint_computes_in_bfloat16_and_stays_close(tmp_path, lo
     assert 0 < (logits["bfloat16"] - logits["float32"]).norm() < 0.05 * logits["float32"].norm()
 
 
-@needs_instructions
-def test_bfloat16_logits_do_not_depend_on_the_batch_by_one_bit(tmp_path, logits_seen):
+@pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=needs_instructions), "int16"])
+def test_logits_do_not_depend_on_the_batch_by_one_bit(tmp_path, logits_seen, dtype):
     folder, problems = (
         save_idefics3(tmp_path, torch.bfloat16),
         [(noise_image(seed), "Why so? " * 9 * seed) for seed in range(1, 19)],
     )
-    tvc.load(folder, max_batch=1, speculate="off", feature_cache="off").ask_many(problems, max_new_tokens=20)
+    tvc.load(folder, dtype=dtype, max_batch=1, speculate="off", feature_cache="off").ask_many(
+        problems, max_new_tokens=20
+    )
     alone = dict(logits_seen)
     logits_seen.clear()
-    tvc.load(folder).ask_many(problems, max_new_tokens=20)
+    tvc.load(folder, dtype=dtype).ask_many(problems, max_new_tokens=20)
     assert all(torch.equal(logits_seen[ids], logits) for ids, logits in alone.items())
 
 
 def test_a_cpu_without_the_instructions_computes_in_float32(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "has_narrow_instructions", lambda: False)
     assert tvc.load(save_idefics3(tmp_path, torch.bfloat16)).identity["dtype"] == "float32"
-    with pytest.raises(tvc.InputError, match="int8 needs a CPU with"):
-        tvc.load(tmp_path, dtype="int8")
+    assert tvc.load(tmp_path, dtype="int8").identity["dtype"] == "int16"
+
+
+@pytest.mark.families("idefics3", "qwen3_vl")
+def test_int16_is_closer_to_float32_than_bfloat16_could_be(folder, model, logits_seen):
+    logits = []
+    for each in (model, tvc.load(folder, dtype="int16")):
+        each.ask(noise_image(0), "Why?", max_new_tokens=1)
+        logits.append(logits_seen.popitem()[1])
+    assert 0 < (logits[1] - logits[0]).norm() < 2**-8 * logits[0].norm()
+
+
+@pytest.mark.parametrize("row", [torch.ones(3071), torch.eye(3071)[5] * 1e9, torch.zeros(3071)])
+def test_no_sum_overflows_in_int16_even_of_a_row_with_itself(row):
+    layer = torch.nn.Linear(len(row), 2, bias=False).requires_grad_(False)
+    layer.weight.copy_(torch.stack([row, -row]))
+    expected = layer(row[None])
+    found = CpuKernels("int16").projection([layer])(row[None].numpy())
+    torch.testing.assert_close(torch.from_numpy(found), expected, rtol=2e-3, atol=0)

@@ -44,8 +44,10 @@ def has_narrow_instructions() -> bool:
 
 def settle_dtype(family: Family, device_type: str, name: str) -> str:
     """On a CPU `auto` is bfloat16 where both the checkpoint and the instructions are, and otherwise float32."""
-    if name == "int8" and not (device_type == "cpu" and has_narrow_instructions()):
-        raise InputError("--dtype int8 needs a CPU with AVX-512's bfloat16 and VNNI instructions; leave it out.")
+    if name in ("int8", "int16") and device_type != "cpu":
+        raise InputError(f"--dtype {name} is for a CPU; leave it out, or add --device cpu.")
+    if name == "int8" and not has_narrow_instructions():
+        return "int16"  # there it is as fast as int8 could be, and closer
     if name != "auto" or device_type != "cpu":
         return name
     return "bfloat16" if family.config.dtype == torch.bfloat16 and has_narrow_instructions() else "float32"
@@ -53,7 +55,6 @@ def settle_dtype(family: Family, device_type: str, name: str) -> str:
 
 def start_engine(family: Family, device: torch.device, options: ModelOptions) -> LocalEngine:
     name, disk = settle_dtype(family, device.type, options.dtype_name), None
-    # Kernels are imported here: a CPU machine may lack Triton, and a GPU has no use for Numba's start-up time.
     if device.type == "cuda":
         if name == "auto" and torch.cuda.get_device_capability(device) < (8, 0):
             name = "float16" if family.fits_float16 else "float32"  # such a GPU has no bfloat16
@@ -62,15 +63,10 @@ def start_engine(family: Family, device: torch.device, options: ModelOptions) ->
         kernels = cuda_kernels(family, device, dtype, gpus, wanted=options.decoder == "auto")
         model, precision = family.load_weights(dtype), str(dtype).removeprefix("torch.")
     else:
-        from tvc.engine.cpu.kernels import CpuKernels
-
         # The kernels widen narrow weights, which is exact.
-        model = family.load_weights({"float32": "auto", "int8": "bfloat16"}.get(name, name))
-        precision = name if name != "float16" and has_narrow_instructions() else "float32"
-        kernels = CpuKernels(precision)
-        kernels.has_kernels = options.decoder == "auto"
-        if options.feature_cache == "on":
-            disk = FeatureStore(f"{family.checkpoint.identity()} {name} {precision}")
+        model = family.load_weights({"float32": "auto", "int16": "auto", "int8": "bfloat16"}.get(name, name))
+        kernels, disk = cpu_kernels(family, model, name, keeps_features=options.feature_cache == "on")
+        precision, kernels.has_kernels = kernels.precision, options.decoder == "auto"
     engine = LocalEngine(
         family, model, kernels, options.max_batch, options.cache_tokens, options.speculate == "on", disk
     )
@@ -85,6 +81,14 @@ def start_engine(family: Family, device: torch.device, options: ModelOptions) ->
         f"Model on {device} in {precision}: {engine.decoder_name} decoder, context {engine.context_length:,}.",
     )
     return engine
+
+
+def cpu_kernels(family: Family, model: Any, dtype: str, keeps_features: bool) -> tuple[Any, FeatureStore | None]:
+    from tvc.engine.cpu.kernels import CpuKernels  # a GPU has no use for Numba's start-up time
+
+    precision = dtype if dtype == "int16" or (dtype != "float16" and has_narrow_instructions()) else "float32"
+    disk = FeatureStore(family, family.vision(model).encoder, f"{dtype} {precision}") if keeps_features else None
+    return CpuKernels(precision), disk
 
 
 def cuda_kernels(family: Family, device: torch.device, dtype: torch.dtype, gpus: int, wanted: bool) -> Any:

@@ -1,6 +1,5 @@
 """Image features, computed once for each picture and grid, a piece at a time."""
 
-import hashlib
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
@@ -11,7 +10,7 @@ import torch
 
 from tvc.core.context import View
 from tvc.core.images import Picture, room_for
-from tvc.engine.feature_store import FeatureStore
+from tvc.engine.feature_store import FeatureStore, Piece, into_pieces
 from tvc.models.family import Family, Grid, Vision
 
 _RECENT_BYTES = 256 * 2**20
@@ -19,7 +18,6 @@ _CELLS_TOGETHER = 4096
 _PATIENCE_S = 0.2  # with an image that is slow to decode, before the others have a turn
 
 Key = tuple[str, Grid]
-Piece = tuple[str, torch.Tensor]  # a digest, and the pixels that the encoder takes at once
 
 
 class FeatureCache:
@@ -65,8 +63,7 @@ class FeatureCache:
                 return
         for digest, pixels in pieces:
             if (known := self._recall(digest)) is None:  # blank paper is the same tile many times
-                compute = partial(self._compute, pixels, grid)
-                known = self._remember(digest, self.disk.get_or_encode(digest, compute) if self.disk else compute())
+                known = self._remember(digest, self._compute(digest, pixels, grid))
                 if len(features) + 1 < len(pieces):
                     yield
             features.append(known)
@@ -88,8 +85,10 @@ class FeatureCache:
                     self._remember(own, features)
                     self._loading.pop(own, None)
 
-    def _compute(self, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
-        features = self._family.connect(self._vision.connector, self._family.encode(self._vision.encoder, pixels, grid))
+    def _compute(self, digest: str, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
+        encode = partial(self._family.encode, self._vision.encoder, pixels, grid)
+        encoded = self.disk.get_or_encode(digest, encode) if self.disk else encode()
+        features = self._family.connect(self._vision.connector, encoded)
         if not features.isfinite().all():  # in the cache, they would reach every request that shares a page
             raise FloatingPointError("its features are not finite")
         return features
@@ -109,13 +108,8 @@ class FeatureCache:
     def _load(self, picture: Picture, grid: Grid) -> list[Piece]:
         with room_for(picture.size):
             pixels = self._family.preprocess(picture.pixels(), grid)
-        if self._on_gpu:  # it takes all tiles together, sooner than they could be told apart
-            return [("", pixels)]
-        pieces = pixels.split(1) if grid.tiles > 1 else [pixels]
-        return [
-            (f"{hashlib.sha256(each.contiguous().numpy().data).hexdigest()} {grid.height}x{grid.width}", each)
-            for each in pieces
-        ]
+        # A GPU takes all tiles together, sooner than they could be told apart.
+        return [("", pixels)] if self._on_gpu else into_pieces(pixels, grid)
 
     def _load_ahead(self, upcoming: Iterable[View], current: Key) -> None:
         earlier, self._loading = self._loading, {}

@@ -50,6 +50,7 @@ class TrainOptions:
         pass_tokens: Tokens packed into one forward pass. The default is 512 on a CPU and 8,192 on a GPU.
         gradient_checkpointing: Recompute activations. `auto` does so in a pass that memory could not hold.
         cache_gb: Disk for the frozen encoder's output. The default is half of what checkpoints leave free.
+        feature_cache: `on` also shares that output with other commands, on a CPU.
         save_minutes: Time between checkpoints.
         tracker: Also log to TensorBoard (in the run's folder) or to Weights & Biases.
     """
@@ -77,6 +78,7 @@ class TrainOptions:
     pass_tokens: int | None = None
     gradient_checkpointing: Switch = "auto"
     cache_gb: float | None = None
+    feature_cache: Literal["on", "off"] = "on"
     save_minutes: float = 30
     tracker: Tracker | None = None
 
@@ -94,6 +96,7 @@ class TrainOptions:
             ("gradient_checkpointing", get_args(Switch)),
             ("tracker", (None, *get_args(Tracker))),
             ("dtype", ("auto", "float32", "bfloat16", "fp32", "bf16")),
+            ("feature_cache", ("on", "off")),
             ("fsdp", (False, True)),
         ):
             if getattr(self, name) not in allowed:

@@ -31,7 +31,7 @@ from tvc.runs.resuming import StoredSettings
 from tvc.train import checkpoints
 from tvc.train.batches import steps_in_epoch
 from tvc.train.corpus import Corpus
-from tvc.train.encoded import EncodedImages
+from tvc.train.encoded import EncodedImages, FrozenEncoder
 from tvc.train.heap import keeping_freed_memory
 from tvc.train.history import History
 from tvc.train.loop import Diverged, Loop, Stopped, signals_noted
@@ -41,7 +41,7 @@ from tvc.train.storage import SCRATCH, open_folder, prepare, publish
 from tvc.train.summary import announce, summarise
 from tvc.train.trainable import TrainableModel
 from tvc.train.trainer import Trainer
-from tvc.train.weights import load_trainable, place_frozen
+from tvc.train.weights import load_trainable
 
 _SMALL_MODEL_WEIGHTS = 10**9
 _PATIENCE = timedelta(hours=6)  # the first process checks all the data while the others wait
@@ -171,11 +171,11 @@ def _learn(
     cache_bytes: int,
 ) -> dict[str, torch.Tensor]:
     dtype = getattr(torch, plan.dtype)
-    encoder = place_frozen(family.vision(model).encoder, accelerator.device, dtype)
+    encoder = FrozenEncoder(family, model, accelerator.device, plan)
     if accelerator.device.type == "cpu" and dtype == torch.float32:
         through_onednn(model)
     folder = history.folder / SCRATCH / "encoded"
-    images = EncodedImages(family, encoder, folder, cache_bytes // accelerator.num_processes)
+    images = EncodedImages(encoder, folder, cache_bytes // accelerator.num_processes)
     trainer = Trainer(accelerator, family, TrainableModel(family, model), images, corpus, plan, dtype)
     accelerator.init_trackers("tensorboard" if plan.tracker == "tensorboard" else "tvc")
     try:

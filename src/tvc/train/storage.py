@@ -20,7 +20,17 @@ from tvc.train.options import TrainOptions
 from tvc.train.weights import export
 
 # These may change when a run is resumed. `model` and `validation` are compared by content instead.
-_FREE = ("validation", "device", "fsdp", "pass_tokens", "gradient_checkpointing", "cache_gb", "save_minutes", "tracker")
+_FREE = (
+    "validation",
+    "device",
+    "fsdp",
+    "pass_tokens",
+    "gradient_checkpointing",
+    "cache_gb",
+    "feature_cache",
+    "save_minutes",
+    "tracker",
+)
 SCRATCH = ".scratch"
 
 

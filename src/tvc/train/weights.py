@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.nn.utils.parametrize import register_parametrization
 
 from tvc.models.family import Family
 from tvc.models.trained import TrainedDefaults
@@ -63,23 +62,6 @@ def place(trainable: TrainableModel, device: torch.device, dtype: torch.dtype, s
         placed.update(unit.modules())
         if sharded:
             fully_shard(unit, **settings)
-
-
-def place_frozen(encoder: torch.nn.Module, device: torch.device, dtype: torch.dtype) -> torch.nn.Module:
-    """Its matrices stay as narrow as they were stored, and are widened for each use. Buffers keep their precision."""
-    for module in list(encoder.modules()):
-        is_linear = type(module) is torch.nn.Linear
-        for name, weight in list(module.named_parameters(recurse=False)):
-            narrow = is_linear and name == "weight" and weight.itemsize < dtype.itemsize
-            weight.data = weight.data.to(device, weight.dtype if narrow else dtype, copy=True)  # off the mapped file
-            if narrow:
-                register_parametrization(module, name, _Widened(), unsafe=True)
-    return encoder.to(device)
-
-
-class _Widened(torch.nn.Module):
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.float()
 
 
 def export(

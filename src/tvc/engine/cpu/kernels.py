@@ -18,7 +18,7 @@ from transformers.activations import GELUTanh
 from tvc.engine.batch import Batch
 from tvc.engine.cpu import narrow
 from tvc.engine.cpu.attention import BLOCK_ROWS, attend, rotate_and_store
-from tvc.engine.cpu.linear import gelu_in_place, multiply, norm_heads, pack, rms_norm
+from tvc.engine.cpu.linear import NO_STEPS, gelu_in_place, multiply, norm_heads, pack, pack_int16, rms_norm, to_int16
 from tvc.engine.cpu.simd import DOT_COLUMNS, LANES
 from tvc.engine.cpu.tower import FusedLayer, can_fuse
 from tvc.engine.kernels import Attention, AttentionShape, Transform, biases
@@ -61,7 +61,7 @@ class PackedProjection:
         return pack(weight), bias.numpy()
 
     def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
-        multiply(x, self._panels, self._bias, self._gated, out, self._threads)
+        multiply(x, self._panels, NO_STEPS, self._bias, self._gated, out, self._threads)
 
     def _fuse(self, matrices: list[torch.Tensor]) -> torch.Tensor:
         def padded(matrix: torch.Tensor) -> torch.Tensor:
@@ -93,6 +93,26 @@ class Bfloat16Projection(PackedProjection):
         if missing := -x.shape[1] % DOT_COLUMNS:
             x = np.pad(x, ((0, 0), (0, missing)))
         narrow.project(x, self._panels, self._bias, narrow.GATED if self._gated else narrow.STORE, out, self._threads)
+
+
+class Int16Projection(PackedProjection):
+    """For a CPU without narrower instructions: AVX2 multiplies these half as fast again as floats."""
+
+    def _pack(self, weight: torch.Tensor, bias: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+        panels, self._steps = pack_int16(weight)
+        return panels, bias.numpy()
+
+    def _multiply(self, x: np.ndarray, out: np.ndarray) -> None:
+        words, steps = to_int16(x)
+        multiply(words, self._panels, (steps, self._steps), self._bias, self._gated, out, self._threads)
+
+
+_PROJECTIONS = {
+    "float32": PackedProjection,
+    "int16": Int16Projection,
+    "bfloat16": Bfloat16Projection,
+    "int8": Bfloat16Projection,
+}
 
 
 def _discard_weight(layer: torch.nn.Linear) -> None:
@@ -180,8 +200,8 @@ class CpuKernels:
     fixed_shape_decode = False
 
     def __init__(self, precision: str = "float32") -> None:
-        """`precision` of the products: float32, bfloat16, or int8 in the vision tower and bfloat16 elsewhere."""
-        self._precision, self._slabs = precision, Slabs()
+        """`precision` of the products: float32, int16, bfloat16, or int8 in the vision tower and bfloat16 elsewhere."""
+        self.precision, self._slabs = precision, Slabs()
         wanted = torch.get_num_threads()
         self._threads = min(wanted, numba.get_num_threads())
         torch.set_num_threads(wanted)  # Numba's pool, as it started, gave their shared OpenMP every core
@@ -200,17 +220,16 @@ class CpuKernels:
         return tensor.numpy()
 
     def projection(self, linears: Sequence[torch.nn.Linear], norm: Any = None, gated: bool = False) -> PackedProjection:
-        kind = PackedProjection if self._precision == "float32" else Bfloat16Projection
-        return kind(linears, norm, gated, self._threads, self._slabs)
+        return _PROJECTIONS[self.precision](linears, norm, gated, self._threads, self._slabs)
 
     def head_norm(self, weights: torch.Tensor, epsilon: float) -> Transform:
         scales = weights.float().numpy()
         return lambda qkv: norm_heads(qkv, scales, epsilon)
 
     def adopt(self, modules: torch.nn.Module) -> None:
-        for name, module in list(modules.named_modules()) if self._precision != "float32" else ():
+        for name, module in list(modules.named_modules()) if self.precision in ("bfloat16", "int8") else ():
             if can_fuse(module):
-                modules.set_submodule(name, FusedLayer(module, self._precision == "int8", self._threads))
+                modules.set_submodule(name, FusedLayer(module, self.precision == "int8", self._threads))
                 for linear in (each for each in module.modules() if type(each) is torch.nn.Linear):
                     _discard_weight(linear)
         for name, module in list(modules.named_modules()):

@@ -14,6 +14,8 @@ from tvc.engine.cpu.simd import LANES, TILE_ROWS, at, exp, kernel, load, splat, 
 # Inputs are taken in blocks of this size, so that a block stays in L2 while the panels pass by.
 _BLOCK_BYTES = 256 * 1024
 _PREFETCH_STEPS = 64
+_INT16_NORM = 32_700
+NO_STEPS = (np.empty(0, np.float32), np.empty(0, np.float32))
 
 
 def pack(weight: torch.Tensor) -> np.ndarray:
@@ -24,6 +26,25 @@ def pack(weight: torch.Tensor) -> np.ndarray:
         return panels.float().transpose(1, 2).contiguous().numpy()
     paired = narrow.unflatten(1, (2, LANES // 2)).permute(0, 3, 2, 1)  # column i beside column i + 8
     return paired.contiguous().flatten(2).view(torch.uint16).numpy()
+
+
+def pack_int16(weight: torch.Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """[N, K] -> ([N/16, K/2, 16] words, and each output's step)."""
+    words, steps = to_int16(weight.float().numpy())
+    return np.ascontiguousarray(words.reshape(len(words) // LANES, LANES, -1).transpose(0, 2, 1)), steps
+
+
+@kernel(parallel=True, any_order=True)
+def to_int16(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(words of two int16, each row's step). Every row gets one norm, so that no product of two overflows int32."""
+    rows, width = x.shape
+    whole, steps = np.zeros((rows, width + width % 2), np.int16), np.empty(rows, np.float32)
+    for row in prange(rows):
+        steps[row] = max(np.sqrt(_sum_of_squares(x[row])) / _INT16_NORM, 1e-30)
+        source, target, scale = x[row], whole[row], np.float32(1) / steps[row]
+        for feature in range(width):
+            target[feature] = np.int32(np.rint(source[feature] * scale))
+    return whole.view(np.int32), steps
 
 
 @kernel(any_order=True)
@@ -75,9 +96,9 @@ def gelu_in_place(vectors: np.ndarray) -> None:
 
 @kernel()
 def _multiply_columns(
-    x: np.ndarray, panels: np.ndarray, bias: np.ndarray, gated: bool, out: np.ndarray, first: int, last: int
+    x: np.ndarray, panels: np.ndarray, steps: Any, bias: np.ndarray, gated: bool, out: np.ndarray, first: int, last: int
 ) -> None:
-    tokens, depth = x.shape
+    (tokens, depth), (token_steps, output_steps) = x.shape, steps
     per_column = 2 if gated else 1
     block = max(1, _BLOCK_BYTES // (4 * depth * TILE_ROWS)) * TILE_ROWS
     sums = np.empty((TILE_ROWS, LANES), np.float32)
@@ -102,16 +123,33 @@ def _multiply_columns(
                 )
                 for row in range(rows):
                     target = at(out, (start + row, column))
-                    value = load(at(sums, (row, 0))) + offset
+                    value = load(at(sums, (row, 0)))
+                    if len(token_steps):
+                        value = value * splat(token_steps[start + row]) * load(at(output_steps, (panel * LANES,)))
+                    value = value + offset
                     if panel % per_column:
                         value = silu(load(target)) * value
                     store(target, value)
 
 
 @kernel(parallel=True)
-def multiply(x: np.ndarray, panels: np.ndarray, bias: np.ndarray, gated: bool, out: np.ndarray, threads: int) -> None:
-    """out = x @ W.T + bias. If `gated`, panels alternate gate and up, and out = silu(gate) * up."""
+def multiply(
+    x: np.ndarray, panels: np.ndarray, steps: Any, bias: np.ndarray, gated: bool, out: np.ndarray, threads: int
+) -> None:
+    """out = x @ W.T + bias. If `gated`, panels alternate gate and up, and out = silu(gate) * up.
+
+    In int16, `steps` are what 1 stands for in each token, and in each output's weights.
+    """
     columns = out.shape[1] // LANES
     for thread in prange(threads):
         share = np.intp(thread)
-        _multiply_columns(x, panels, bias, gated, out, share * columns // threads, (share + 1) * columns // threads)
+        _multiply_columns(
+            x,
+            panels,
+            (steps[0], steps[1]),
+            bias,
+            gated,
+            out,
+            share * columns // threads,
+            (share + 1) * columns // threads,
+        )

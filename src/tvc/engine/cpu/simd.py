@@ -57,6 +57,14 @@ def _fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, left, right, addend)
 
 
+def _add_int16_products(builder: Any, left: Any, right: Any, addend: Any) -> Any:
+    """Each lane is a word of two int16, whose products add up in int32. Written so that LLVM finds `pmaddwd`."""
+    halves, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
+    products = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in (left, right)))
+    even, odd = (builder.shuffle_vector(products, products, _INTS(list(range(at, 2 * LANES, 2)))) for at in (0, 1))
+    return builder.bitcast(builder.add(builder.bitcast(addend, _INTS), builder.add(even, odd)), _FLOATS)
+
+
 def _load(builder: Any, pointer: Any, kind: Any = _FLOATS) -> Any:
     return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
 
@@ -235,12 +243,14 @@ def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, 
     """out[rows, 16] = left[rows, depth] @ right[depth, 16], added to `out` if `add`.
 
     Each matrix is (address, row stride in elements), and `shape` is (rows <= TILE_ROWS, depth). `right` holds
-    fp32, or bf16 as uint16. `prefetch` is (address, elements to advance a step): memory needed next.
+    fp32, or bf16 as uint16; or both hold words of two int16 each, as int32.
+    `prefetch` is (address, elements to advance a step): memory needed next.
 
     Every output is summed in order of depth by its own accumulator, so it does not depend on the other rows.
     That is what makes the CPU engine's results identical, bit for bit, however requests are batched.
     """
     load_right = _load_bfloat16 if right[0].dtype == types.uint16 else _load
+    is_int16 = right[0].dtype == types.int32
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
         out_matrix, left_matrix, right_matrix, (rows, depth), ahead = (
@@ -262,10 +272,13 @@ def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, 
                     _prefetch(builder, row_of(ahead, loop.index))
                     weights = load_right(builder, row_of(right_matrix, loop.index))
                     for total, pointer in zip(sums, lefts, strict=True):
-                        factor = _splat(builder, builder.load(builder.gep(pointer, [loop.index])))
-                        builder.store(_fma(builder, factor, weights, builder.load(total)), total)
-                for total, pointer in zip(sums, outs, strict=True):
-                    _store(builder, pointer, builder.load(total))
+                        factor = _splat(builder, _load(builder, builder.gep(pointer, [loop.index]), ir.FloatType()))
+                        step = _add_int16_products if is_int16 else _fma
+                        builder.store(step(builder, factor, weights, builder.load(total)), total)
+                for total, pointer in zip(map(builder.load, sums), outs, strict=True):
+                    _store(
+                        builder, pointer, builder.sitofp(builder.bitcast(total, _INTS), _FLOATS) if is_int16 else total
+                    )
 
     pair = types.UniTuple(types.intp, 2)
     return types.void(_strided(out), _strided(left), _strided(right), pair, types.boolean, _strided(prefetch)), emit
