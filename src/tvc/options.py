@@ -1,5 +1,6 @@
 """The settings shared by the Python API and every command, each with its default and help text."""
 
+import json
 from dataclasses import dataclass, fields, replace
 from typing import Any, Literal, get_args
 
@@ -14,6 +15,7 @@ PROMPT_NAMES = ("reason", "describe")
 
 Dtype = Literal["auto", "float32", "bfloat16", "float16", "int16", "int8", "fp32", "bf16", "fp16"]
 Switch = Literal["auto", "on", "off"]
+_MAY_FOLLOW_THINKING = ("max_new_tokens", "temperature", "top_p", "top_k", "presence_penalty", "repetition_penalty")
 _FULL_DTYPE_NAMES = {"fp32": "float32", "bf16": "bfloat16", "fp16": "float16"}
 
 
@@ -32,6 +34,7 @@ class ModelOptions:
         thinking: `on` or `off`, for a model whose chat template can do either.
         enlarge: Whether an image without a budget is enlarged to the most tiles, where the model's processor does
             that. `auto` is `on` on a GPU and for a model that tvc trained.
+        min_image_tokens: Enlarge a small image to so many tokens, in Qwen's and GLM's families. VLMEvalKit uses 1,280.
         max_batch: Sequences decoded at once. The default is 32 on a CPU and 256 on a GPU.
         cache_tokens: Size of the KV cache. The default follows the free memory.
         speculate: `on` checks guesses at the next tokens, made from earlier text, in the same pass.
@@ -45,6 +48,7 @@ class ModelOptions:
     dtype: Dtype = "auto"
     thinking: Switch = "auto"
     enlarge: Switch = "auto"
+    min_image_tokens: int | None = None
     max_batch: int | None = None
     cache_tokens: int | None = None
     speculate: Literal["on", "off"] = "on"
@@ -67,12 +71,13 @@ class ModelOptions:
             kind == "cuda" and colon and index.isdecimal()
         ):
             raise unknown("device", self.device, ["auto", "cpu", "cuda", "cuda:N", "cuda:all"])
+        check_count("min_image_tokens", self.min_image_tokens, 1, 16_384)
         check_count("max_batch", self.max_batch, 1, 4096)
         check_count("cache_tokens", self.cache_tokens, 16)
         if self.base_url is not None:
             if not self.base_url.startswith(("http://", "https://")) or not self.model:
                 raise InputError("--base-url needs a URL such as http://localhost:8000/v1, and the server's --model.")
-            if (self.device, self.dtype, self.enlarge, self.cache_tokens) != ("auto", "auto", "auto", None):
+            if {self.device, self.dtype, self.enlarge} != {"auto"} or self.cache_tokens or self.min_image_tokens:
                 raise InputError("A server has its own device, precision, tiling and cache; leave those options out.")
 
     @property
@@ -109,6 +114,8 @@ class Options:
         max_image_tokens: Budget for each image. The default is the model's own.
         temperature: 0 is greedy, and the default. Only a thinking model that is given none samples with its
             published temperature, top-p and top-k.
+        if_thinking: Settings, as JSON, for a reply that opens <think> by itself. By default they are a thinking
+            model's, in place of any temperature and length that were not given.
         top_p: Sample from the likeliest tokens that together have this probability.
         top_k: Sample from this many tokens; 0 is all.
         repetition_penalty: Above 1, discourages tokens already in the context.
@@ -126,6 +133,7 @@ class Options:
     max_thinking_tokens: int | None = None
     max_image_tokens: int | None = None
     temperature: float | None = None
+    if_thinking: str | None = None
     top_p: float | None = None
     top_k: int | None = None
     repetition_penalty: float = 1.0
@@ -151,6 +159,8 @@ class Options:
         check_count("logprobs", self.logprobs, 0, 20)
         if self.json_schema is not None:
             object.__setattr__(self, "json_schema", checked_schema(self.json_schema))
+        if self.if_thinking is not None:
+            self.thinking_by_itself()
         if self.system is not None:
             check_text("system prompt", self.system)
         if self.prompt is not None:
@@ -170,6 +180,15 @@ class Options:
         """Fills in what was not given. Sampling that `defaults` leave open is greedy, over all tokens."""
         chosen: dict[str, Any] = {"temperature": 0.0, "top_p": 1.0, "top_k": 0} | defaults
         return replace(self, **{name: value for name, value in chosen.items() if getattr(self, name) is None})
+
+    def thinking_by_itself(self) -> "Options":
+        try:
+            changes = dict(json.loads(self.if_thinking or "{}"))
+        except (ValueError, TypeError, RecursionError):
+            raise InputError('--if-thinking takes a JSON object, such as {"temperature": 0.6}.') from None
+        for name in changes.keys() - _MAY_FOLLOW_THINKING:
+            raise unknown("setting of --if-thinking", name, _MAY_FOLLOW_THINKING)
+        return replace(self, if_thinking=None, **changes)
 
     def check_samples(self, samples: int) -> None:
         check_count("samples", samples, 1, MAX_SAMPLES)

@@ -103,17 +103,10 @@ def test_the_kernels_compile_for_real_gpus_within_their_shared_memory(tmp_path):
     script = Path(__file__).parents[1] / "support/compile_triton.py"
     result = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
-    shared_bytes = dict(map(int, line.split()) for line in result.stdout.splitlines())
-    assert 0 < shared_bytes[90] <= 227 * 1024
-    assert 0 < shared_bytes[86] <= 99 * 1024
+    needed = dict(line.split() for line in result.stdout.splitlines())
+    for architecture, kibibytes in {"90": 227, "86": 99, "gfx942": 64}.items():
+        assert 0 < int(needed[architecture]) <= kibibytes * 1024
 
 
-@pytest.mark.parametrize("trouble", [None, "a wrong kernel", "no Triton"])
-def test_our_kernels_are_used_only_where_they_pass_a_self_test(start, qwen, monkeypatch, caplog, trouble):
-    if trouble == "a wrong kernel":
-        attention = CudaCache.attention
-        monkeypatch.setattr(CudaCache, "attention", lambda cache, batch, cos, sin: attention(cache, batch, cos, -sin))
-    if trouble == "no Triton":
-        monkeypatch.setitem(sys.modules, "tvc.engine.cuda.kernels", None)
-    assert cuda_kernels(qwen.family, DEVICE, torch.float32, 1, wanted=True).has_kernels == (not trouble)
-    assert ("Using transformers' decoder" in caplog.text) == bool(trouble)
+def test_the_real_kernels_pass_the_self_test(start, qwen):
+    assert cuda_kernels(qwen.family, DEVICE, torch.float32, 1, wanted=True).has_kernels

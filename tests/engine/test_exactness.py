@@ -7,7 +7,7 @@ import pytest
 import torch
 from agreement import QUESTION, assert_logits_match
 from oracle import Oracle, noise_image
-from tiny_models import save_gemma3, save_idefics3, save_internvl, save_qwen2_vl
+from tiny_models import save_gemma3, save_glm4v, save_idefics3, save_internvl, save_qwen2_vl
 
 import tvc
 from tvc.models.families.qwen2_vl import Qwen2VL
@@ -47,6 +47,7 @@ def _without_deepstack(family, view, features, compress=Family.compress):
         ("qwen3_vl", "families.qwen3_vl.Qwen35.rope_axes", Qwen2VL.rope_axes),
         *((name, "family.Family.compress", _without_deepstack) for name in ("qwen3_vl", "qwen3_vl_moe")),
         ("gemma3", "families.gemma3.Gemma3.cells_see_ahead", False),
+        ("gemma4", "packed.sees_ahead", lambda *_: True),
     ],
 )
 def test_that_test_notices_a_familys_trap(folders, logits_seen, monkeypatch, name, part, broken):
@@ -165,3 +166,13 @@ def test_the_cache_tells_apart_poolings_with_equal_placeholders(model, oracle, l
     for pool in (3, 4):
         trace = model.ask(image, QUESTION, policy=f"paper,place=append,pool={pool}", max_new_tokens=100)
         assert_logits_match(oracle, logits_seen, [image], trace)
+
+
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "head_dim": 32}
+
+
+@pytest.mark.parametrize(("kind", "text"), [("Glm4vMoe", EXPERTS), ("Glm46V", {})])
+def test_later_glms_equal_transformers_after_a_look(tmp_path, logits_seen, monkeypatch, kind, text):
+    folder = save_glm4v(tmp_path, kind=kind, **text)
+    model, oracle = tvc.load(folder), Oracle(folder)
+    test_logits_after_a_look_equal_transformers(model, oracle, logits_seen, monkeypatch, "move", "pool=2")

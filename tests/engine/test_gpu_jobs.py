@@ -1,26 +1,34 @@
-"""Whole jobs on a GPU, against the same on the CPU. `make test-gpu` runs them."""
+"""Whole jobs on a GPU, against the same on the CPU. `make test` pretends one; `make test-gpu` takes a real one."""
 
 import json
+import sys
+from contextlib import nullcontext
 
 import pytest
 import torch
 from agreement import QUESTION
+from files import write_problems
 from oracle import Oracle, noise_image
-from servers import asking, serving
+from pretend_gpu import pretend_gpu
+from servers import asking, fetch, serving
 from tiny_models import save_qwen2_vl
 from traces import RESPONSE, rows
 
 import tvc
 from tvc.diagnose.run import diagnose
+from tvc.engine.cuda.cache import CudaCache
+from tvc.evaluate import evaluate
 from tvc.train.run import train
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and TVC_TEST_GPU=1")
-GPU = "cuda"
+GPU, IS_REAL = "cuda", torch.cuda.is_available()
+JSON = {"Content-Type": "application/json"}
 
 
 @pytest.fixture(autouse=True)
-def exact_convolutions(monkeypatch):
+def gpu(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with nullcontext() if IS_REAL else pretend_gpu(monkeypatch):
+        yield
 
 
 @pytest.mark.parametrize(
@@ -36,7 +44,9 @@ def exact_convolutions(monkeypatch):
 def test_a_crowded_gpu_writes_the_cpus_tokens_in_float32(folder, model, options):
     problems = [([noise_image(seed % 3)] if seed % 4 else None, "Why so? " * (1 + seed**2)) for seed in range(7)]
     crowded = tvc.load(folder, device=GPU, cache_tokens=768)
-    ours, expected = (each.ask_many(problems, max_new_tokens=80, **options) for each in (crowded, model))
+    ours, expected = (
+        each.ask_many(problems, max_new_tokens=80 if IS_REAL else 20, **options) for each in (crowded, model)
+    )
     assert [trace.token_ids for trace in ours] == [trace.token_ids for trace in expected]
 
 
@@ -45,7 +55,7 @@ def test_half_precision_is_as_close_to_float32_as_transformers_own(tmp_path, log
     rope = {"rope_type": "default", "rope_theta": 1e6, "mrope_section": [16, 24, 24]}
     sizes = {"hidden_size": 896, "num_attention_heads": 7, "num_key_value_heads": 1, "initializer_range": 0.04}
     folder = save_qwen2_vl(tmp_path, dtype, rope_parameters=rope, **sizes)
-    problems = [(None, "Why so? " * count) for count in range(1, 200, 5)]
+    problems = [(None, "Why so? " * count) for count in range(1, 200 if IS_REAL else 30, 5)]
     tvc.load(folder, device=GPU).ask_many(problems, max_new_tokens=20)
     contexts, stock = list(logits_seen)[::40], Oracle(folder).model.to(GPU)
 
@@ -58,7 +68,7 @@ def test_half_precision_is_as_close_to_float32_as_transformers_own(tmp_path, log
     assert (torch.stack([logits_seen[ids] for ids in contexts]) - exact).norm() < 1.2 * (logits() - exact).norm()
 
 
-@pytest.mark.families
+@pytest.mark.families(*(() if IS_REAL else ["qwen3_vl"]))
 def test_training_follows_the_cpus_losses(folder, tmp_path):
     def losses(device, dtype):
         out = tmp_path / f"{device} {dtype}"
@@ -70,9 +80,10 @@ def test_training_follows_the_cpus_losses(folder, tmp_path):
     assert losses(GPU, "bfloat16") == pytest.approx(expected, rel=5e-2)
 
 
-@pytest.mark.parametrize("rank", [0, 32])
+@pytest.mark.parametrize("rank", [0, 32] if IS_REAL else [32])
 def test_a_model_trained_there_calls_for_its_image_when_served(folders, tmp_path, rank):
-    settings = {"learning_rate": 3e-3, "max_steps": 120, "batch_size": 1, "lora_rank": rank, "save_minutes": 0.02}
+    settings = {"learning_rate": 3e-3, "max_steps": 120, "batch_size": 1, "lora_rank": rank}
+    settings |= {"save_minutes": 0.02} if IS_REAL else {}  # a checkpoint is copied on CUDA's own streams
     train(rows(tmp_path, 1), tmp_path / "out", model=str(folders["qwen2_vl"]), device=GPU, **settings)
     with serving(tvc.load(tmp_path / "out", device=GPU)) as client:
         reply = client.chat.completions.create(model="tiny", messages=asking(QUESTION, noise_image(0)))
@@ -98,13 +109,40 @@ def test_a_diagnosis_equals_the_cpus(folder, model, tmp_path):
 
 
 @pytest.mark.families
-def test_transformers_decoder_and_images_in_a_batch_give_the_cpus_tokens(folder, model):
-    problems = [(noise_image(seed, (60 + 30 * seed, 140)), QUESTION) for seed in range(6)]
-    ours, expected = (
-        each.ask_many(problems, max_new_tokens=9)
-        for each in (tvc.load(folder, device=GPU, decoder="transformers"), model)
-    )
-    assert ours == expected
+def test_without_triton_every_family_gives_the_cpus_tokens_for_a_batch_of_images(folder, model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    monkeypatch.delitem(sys.modules, "tvc.engine.cuda.kernels", raising=False)
+    problems = [(noise_image(seed, (60 + 30 * seed, 140)), QUESTION) for seed in range(6 if IS_REAL else 3)]
+    there = tvc.load(folder, device=GPU)
+    assert there.engine.decoder_name == "transformers"
+    assert there.ask_many(problems, max_new_tokens=5) == model.ask_many(problems, max_new_tokens=5)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_the_self_test_passes_our_kernels_and_catches_a_wrong_one(folders, monkeypatch, dtype):
+    assert tvc.load(folders["qwen2_vl"], device=GPU, dtype=dtype).engine.decoder_name == "fused"
+    attention = CudaCache.attention
+    monkeypatch.setattr(CudaCache, "attention", lambda cache, batch, cos, sin: attention(cache, batch, cos, -sin))
+    assert tvc.load(folders["qwen2_vl"], device=GPU, dtype=dtype).engine.decoder_name == "transformers"
+
+
+def test_a_run_records_the_context_that_fits_and_keeps_no_features_on_the_gpu(folders, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda *_: (2**22, 2**30))
+    there = tvc.load(folders["qwen2_vl"], device=GPU)
+    evaluate(there, write_problems(tmp_path, "1"), tmp_path / "out", policies=["none"], max_new_tokens=2)
+    assert json.loads((tmp_path / "out/settings.json").read_text())["context"] == there.context_length == 1024
+    assert {features.device.type for features in there.engine.features._recent.values()} == {"cpu"}
+
+
+def test_a_server_whose_gpu_has_failed_is_not_healthy(folders, monkeypatch):
+    def fail(*_):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    with serving(there := tvc.load(folders["qwen2_vl"], device=GPU)) as client:
+        assert fetch(client, None, "/health")[0] == 200
+        monkeypatch.setattr(there.family, "encode", fail)
+        status, told = fetch(client, {"model": "tiny", "messages": asking(QUESTION, noise_image(0))}, **JSON)
+        assert (status, "scale it down" in told, fetch(client, None, "/health")[0]) == (500, False, 503)
 
 
 def test_a_job_that_cannot_fit_is_refused_before_its_weights_are_read(folders, tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """The remote engine: against our own server, a scripted chat API, and stand-ins for vLLM's and SGLang's token routes.
 
 The stand-ins speak the wire formats of vLLM 0.36 and SGLang 1.0, and generate with stock `transformers`.
+`test_live_vllm.py` has what needs the real thing.
 """
 
 import base64
@@ -22,6 +23,7 @@ from tvc.core.errors import ServerFailure
 from tvc.diagnose.run import diagnose
 from tvc.engine.protocol import Request
 from tvc.evaluate.run import evaluate
+from tvc.models.flat import flatten
 
 IMAGE = noise_image(0, (224, 168))
 
@@ -52,8 +54,7 @@ def token_server(request, server, folders):
 
     def answer(body):
         if kind == "vllm":
-            assert body["path"] == "/inference/v1/generate"
-            if "token_ids" not in body:
+            if "token_ids" not in body or body["path"] != "/inference/v1/generate":
                 return {"status": 400}
             urls = [part["url"] for part in body.get("content_parts", ())]
             if any(len(url) < 40 for url in urls):
@@ -81,7 +82,7 @@ def test_a_token_server_gives_the_local_trace_when_nothing_is_pooled(token_serve
     assert (remote.looks[0].sent_sizes, remote.looks[0].image_tokens) == (((224, 168),), here.looks[0].image_tokens)
 
 
-def test_a_smaller_image_stands_in_for_pooling_and_the_trace_says_so(token_server, monkeypatch):
+def test_a_smaller_image_stands_in_for_pooling_and_the_trace_says_so(token_server, qwen, monkeypatch):
     monkeypatch.setattr("tvc.policy.look_scheduler.MAX_WAIT_TOKENS", 0)
     model = tvc.load("big", base_url=token_server.url)
     trace = model.ask(IMAGE, "Why?", policy="paper,place=append,pool=2", max_new_tokens=8)
@@ -90,10 +91,8 @@ def test_a_smaller_image_stands_in_for_pooling_and_the_trace_says_so(token_serve
     last = token_server.requests[-1]
     urls = last.get("image_data") or [part["url"] for part in last["content_parts"]]
     assert [opened(url).size for url in urls] == [(224, 168), (112, 84)]
-    assert (
-        model.ask(IMAGE, "Why?", policy="paper,pool=1", max_new_tokens=8, max_image_tokens=20).looks[0].image_tokens
-        == 20
-    )
+    remote, here = (each.ask(IMAGE, "Why?", max_new_tokens=8, max_image_tokens=20) for each in (model, qwen))
+    assert (remote.token_ids, remote.prompt_image_tokens) == (here.token_ids, 15)
 
 
 @pytest.mark.parametrize("token_server", ["vllm"], indirect=True)
@@ -146,7 +145,9 @@ def test_a_chat_api_can_look_in_a_new_turn_after_the_first_answer(server, monkey
     monkeypatch.setenv("TVC_MODEL_API_KEY", "secret")
     replies = iter([{"reasoning": "It looks tall.", "content": "The answer is 4."}, {"content": "The answer is 5."}])
     server.answer = lambda _: next(replies)
-    trace = tvc.load("hosted", base_url=server.url).ask(IMAGE, "Why?", policy="when=answer", system="Be brief.")
+    trace = tvc.load("hosted", base_url=server.url).ask(
+        IMAGE, "Why?", policy="when=answer", system="Be brief.", temperature=0, max_new_tokens=8192
+    )
     assert (trace.answer, trace.reasoning, trace.prompt_tokens, trace.completion_tokens) == (
         "5",
         "It looks tall.",
@@ -184,10 +185,48 @@ def test_what_a_chat_api_cannot_do_is_refused_before_any_call(server, options, c
     assert server.requests == []
 
 
-def test_a_vllm_without_its_token_route_is_told_how_to_get_it(server, tmp_path):
-    server.cards, server.answer = [{"id": "big", "owned_by": "vllm"}], lambda _: {"status": 404}
+@pytest.fixture
+def stock_vllm(server, folders):
+    """Its chat route, as far as the prompt goes. `server.expand` gives an image's placeholders."""
+    oracle = Oracle(folders["qwen2_vl"])
+
+    def answer(body):
+        if not body.get("continue_final_message"):
+            return {"status": 400 if body["path"].endswith("completions") else 404}
+        *system, user = body["messages"]
+        parts = [part.get("text") or server.expand(part) for part in user["content"] if part.get("text") != ""]
+        opening = system[0]["content"] if system else "You are a helpful assistant."
+        ids = oracle.ids(server.edit(f"<|im_start|>system\n{opening}<|im_end|>\n<|im_start|>user\n{''.join(parts)}"))
+        server.prompts.append(ids)
+        return {"chunks": [{"prompt_token_ids": ids, "choices": [{"token_ids": [40], "finish_reason": "stop"}]}]}
+
+    server.expand, server.edit = lambda part: oracle.image(opened(part["image_url"]["url"]), 1)[0], str
+    server.cards = [{"id": "big", "owned_by": "vllm", "root": str(folders["qwen2_vl"])}]
+    server.answer, server.prompts = answer, []
+    return server
+
+
+@pytest.mark.parametrize("system", [None, "Be brief."])
+def test_a_stock_vllm_reads_a_look_in_mid_reply_as_the_local_engine_does(stock_vllm, qwen, system):
+    policy = "when=start,select=fixed:0/0/0.5/1,place=append"
+    trace = tvc.load("big", base_url=stock_vllm.url).ask(IMAGE, "Why?", policy=policy, system=system)
+    renderer = qwen.renderer(tvc.Problem("Why?", IMAGE), tvc.Options(system=system))
+    assert stock_vllm.prompts[-1] == flatten(renderer.context(tvc.Trace(trace.parts[:1])), qwen.family).ids.tolist()
+
+
+def test_a_stock_vllm_that_ignores_images_is_refused_at_the_start_and_later(stock_vllm):
+    model = tvc.load("big", base_url=stock_vllm.url)
+    stock_vllm.expand = lambda _: "<|vision_start|><|image_pad|><|vision_end|>"
+    with pytest.raises(ServerFailure, match="drops images"):
+        model.ask(IMAGE, "Why?")
+    with pytest.raises(tvc.InputError, match="ignores images"):
+        tvc.load("big", base_url=stock_vllm.url)
+
+
+def test_a_stock_vllm_whose_template_changes_a_thought_is_told_how_to_get_its_token_route(stock_vllm, tmp_path):
+    stock_vllm.edit = lambda prompt: prompt.replace("assistant\n", "assistant")
     with pytest.raises(tvc.InputError, match="start it with --enable-scale-out"):
-        diagnose(tvc.load("big", base_url=server.url), write_problems(tmp_path, "1"), tmp_path / "out")
+        diagnose(tvc.load("big", base_url=stock_vllm.url), write_problems(tmp_path, "1"), tmp_path / "out")
 
 
 def test_a_refusal_fails_one_problem_and_a_broken_stream_stops_a_run_that_then_resumes(server, tmp_path):
@@ -227,9 +266,10 @@ def test_the_command_line_and_a_second_server_can_stand_in_front_of_ours(qwen, s
     assert "check --base-url" in capsys.readouterr().err
 
 
-def test_an_outage_does_not_turn_a_token_server_into_a_chat_api(server, monkeypatch):
+def test_an_outage_does_not_turn_a_token_server_into_a_chat_api(server, folders, monkeypatch):
     monkeypatch.setattr("tvc.engine.remote.client._ATTEMPTS", 1)
-    server.cards, server.answer = [{"id": "big", "owned_by": "vllm"}], lambda _: {"status": 503}
+    server.cards = [{"id": "big", "owned_by": "vllm", "root": str(folders["qwen2_vl"])}]
+    server.answer = lambda _: {"status": 503}
     with pytest.raises(ServerFailure, match="503"):
         tvc.load("big", base_url=server.url)
 

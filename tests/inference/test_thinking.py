@@ -80,8 +80,38 @@ def test_thinking_is_switched_where_the_template_can_and_refused_where_it_cannot
     save_thinking(tmp_path, template=switched)
     traces = [tvc.load(tmp_path, thinking=each).ask(None, "?", max_new_tokens=9) for each in ("auto", "on", "off")]
     assert [bool(trace.reasoning) for trace in traces] == [False, True, False]
+    with pytest.raises(tvc.InputError, match="cannot turn thinking off"):
+        tvc.load(save_thinking(tmp_path / "always"), thinking="off")
     with pytest.raises(tvc.InputError, match="cannot turn thinking on"):
-        tvc.load(folders["qwen2_vl"], thinking="on")
+        tvc.load(folders["qwen2_vl"]).with_thinking(True)
+
+
+@pytest.mark.parametrize(
+    ("name", "tags"), [("glm4v", "<think>\nHm.\n</think>"), ("gemma4", "<|channel>thought\nHm.\n<channel|>")]
+)
+def test_a_template_that_leaves_it_to_the_model_has_its_own_tags_added(folders, script, name, tags):
+    model = tvc.load(folders[name], thinking="on")
+    script(model, "Hm.\n</think>Five.")
+    trace = model.ask(None, "Why? </think>")
+    context = model.renderer(tvc.Problem("Why? </think>"), tvc.Options()).context(trace)
+    assert (trace.reasoning, trace.content) == ("Hm.", "Five.")
+    assert model.family.chat.tokenizer.decode(sum(context, ())).endswith(f"{tags}Five.")
+
+
+@pytest.mark.parametrize(
+    ("reply", "given", "expected"),
+    [("<think>Hm.</think>5", {}, 0.6), ("<think>Hm.</think>5", {"temperature": 0}, 0), ("<b>5", {}, 0)],
+)
+def test_a_reply_that_opens_its_own_thinking_gets_the_thinking_defaults(
+    qwen, script, monkeypatch, reply, given, expected
+):
+    script(qwen, reply)
+    asked, generate = [], qwen.engine.generate
+    monkeypatch.setattr(
+        qwen.engine, "generate", lambda request, *more: asked.append(request) or generate(request, *more)
+    )
+    assert "".join(each for each in qwen.stream(IMAGE, "Why?", **given) if isinstance(each, str)) == reply
+    assert asked[-1].sampling.temperature == expected
 
 
 def split(pieces, opens):

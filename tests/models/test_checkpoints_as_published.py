@@ -8,8 +8,15 @@ import pytest
 import torch
 from oracle import noise_image
 from transformers import AutoModelForImageTextToText
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 import tvc
+from tvc.core.context import View
+from tvc.core.images import load_picture
+from tvc.core.problem import Turn
+from tvc.engine.remote.tower import Tower
+from tvc.models.checkpoint import find_checkpoint
+from tvc.models.family import open_family
 
 IMAGE = noise_image(0)
 
@@ -59,3 +66,31 @@ def test_a_missing_tokenizer_is_named(copy):
     (copy / "tokenizer.json").unlink()
     with pytest.raises(tvc.InputError, match="tokenizer"):
         tvc.load(copy)
+
+
+def test_a_template_that_takes_parts_from_the_user_alone_gets_the_others_as_text(folders):
+    chat = tvc.load(folders["glm4v"]).family.chat
+    markup = chat.opening(
+        [Turn("system", "Be brief."), Turn("user", "A?"), Turn("assistant", "B."), Turn("user", "C?")]
+    )
+    assert markup == "[gMASK]<sop><|system|>\nBe brief.<|user|>\nA?<|assistant|>\nB.<|user|>\nC?<|assistant|>\n"
+
+
+def test_a_small_image_is_enlarged_as_the_processor_would_with_that_least_size(folders):
+    trace = tvc.load(folders["qwen2_vl"], min_image_tokens=80).ask(IMAGE, "Why?", max_new_tokens=1)
+    processor = Qwen2VLImageProcessorPil(min_pixels=80 * 28**2, max_pixels=100 * 28**2)
+    assert trace.prompt_image_tokens == processor(images=[IMAGE])["image_grid_thw"].prod() // 4 >= 80
+    with pytest.raises(tvc.InputError, match="leave out --min-image-tokens"):
+        tvc.load(folders["gemma3"], min_image_tokens=80)
+
+
+@pytest.mark.families("idefics3", "qwen2_vl", "qwen3_vl", "internvl", "glm4v")
+def test_the_tower_loads_without_the_files_of_the_layers(folder, model, oracle, tmp_path):
+    copy = shutil.copytree(folder, tmp_path / "sharded", ignore=shutil.ignore_patterns("*.safetensors"))
+    oracle.model.save_pretrained(copy, max_shard_size="20KB")
+    files = json.loads((copy / "model.safetensors.index.json").read_text())["weight_map"]
+    (copy / next(file for name, file in files.items() if "layers.1.mlp.down_proj" in name)).unlink()
+    view = View(load_picture(IMAGE), pool=2)
+    cells = Tower(open_family(find_checkpoint(str(copy)))).cells(view)
+    assert torch.equal(cells, model.engine.cells(view))
+    assert cells.shape[1] == model.family.feature_width

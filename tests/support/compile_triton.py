@@ -1,30 +1,28 @@
-"""Compile every Triton kernel as it is launched for Qwen2-VL-7B, which needs no GPU. Prints: architecture, bytes."""
+"""Compile every kernel through the real `launch`, as for Qwen2-VL-7B. It needs no GPU. Prints: architecture, bytes."""
+
+from types import SimpleNamespace
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
-from triton.compiler import ASTSource
-from triton.runtime.jit import mangle_type
+from triton.runtime.jit import JITFunction
 
 from tvc.engine.batch import Batch
-from tvc.engine.cuda import cache, kernels
+from tvc.engine.cuda import cache, kernels, launch
 from tvc.engine.kernels import AttentionShape
 
+_RUN = JITFunction.run
 
-def most_shared_bytes(architecture):
+
+def most_shared_bytes(target):
     needs = []
-
-    def compile_only(kernel, _grid, *given, **settings):
-        options = {name: settings.pop(name) for name in ("num_warps", "num_stages") if name in settings}
-        values = dict(zip(kernel.arg_names, given, strict=False)) | settings | {"EARLY": architecture >= 90}
-        signature = {name: "constexpr" if name.isupper() else mangle_type(values[name]) for name in kernel.arg_names}
-        fixed = {name: value for name, value in values.items() if name.isupper()}
-        wide = [at for at, name in enumerate(signature) if torch.is_tensor(values[name]) or name == "head_stride"]
-        source = ASTSource(kernel, signature, fixed, {(at,): [["tt.divisibility", 16]] for at in wide})
-        needs.append(triton.compile(source, GPUTarget("cuda", architecture, 32), options).metadata.shared)
-
-    cache.launch = kernels.launch = compile_only
-    cache.generation = lambda _: architecture // 10
+    JITFunction.run = lambda *given, warmup, **more: needs.append(_RUN(*given, warmup=True, **more).metadata.shared)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: target.arch, get_current_stream=lambda _: 0, get_current_target=lambda: target
+        )
+    )
+    cache.generation = launch.generation = lambda _: target.arch // 10 if target.backend == "cuda" else 0
     device, rows = torch.device("cpu"), torch.zeros(3, 4608, dtype=torch.bfloat16)
     norm = torch.nn.RMSNorm(4608, dtype=rows.dtype)
     norm.variance_epsilon = 1e-6
@@ -37,5 +35,5 @@ def most_shared_bytes(architecture):
 
 
 if __name__ == "__main__":
-    for architecture in (90, 86):
-        print(architecture, most_shared_bytes(architecture))
+    for target in (GPUTarget("cuda", 90, 32), GPUTarget("cuda", 86, 32), GPUTarget("hip", "gfx942", 64)):
+        print(target.arch, most_shared_bytes(target))

@@ -10,6 +10,7 @@ import torch
 import transformers as hf
 from PIL import Image
 from transformers.modeling_outputs import BaseModelOutputWithPooling
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
@@ -43,7 +44,12 @@ class Oracle:
         self.tolerance = 2e-3 if self.kind.startswith("qwen3_5") else 2e-4
         self.is_qwen = self.kind.startswith(("qwen", "glm"))  # GLM has the same grid and positions
         # The whole processors of these need torchvision, for videos.
-        others = {"internvl": GotOcr2ImageProcessorPil, "glm4v": Glm4vImageProcessorPil}
+        others = {
+            "internvl": GotOcr2ImageProcessorPil,
+            "gemma4": Gemma4ImageProcessorPil,
+            "glm4v": Glm4vImageProcessorPil,
+        }
+        self.kind = "glm4v" if self.kind.startswith("glm") else self.kind
         images_only = others.get(self.kind, self.is_qwen and Qwen2VLImageProcessorPil)
         self.processor = (
             images_only.from_pretrained(folder)
@@ -78,6 +84,12 @@ class Oracle:
             counts = iter(pixels["num_patches"] * self.model.config.image_seq_length)
             text = re.sub(self.cell, lambda _: f"<img>{self.cell * next(counts)}</img>", text)
             return {"input_ids": torch.tensor([self.ids(text)]), "pixel_values": pixels["pixel_values"]}
+        if self.kind == "gemma4":
+            pixels = dict(self.processor(images=images, return_tensors="pt"))
+            counts = iter(pixels.pop("num_soft_tokens_per_image"))
+            text = re.sub(re.escape(self.cell), lambda cell: f"<|image>{cell[0] * next(counts)}<image|>", text)
+            ids = torch.tensor([self.ids(text)])
+            return {"input_ids": ids, "mm_token_type_ids": (ids == self.model.config.image_token_id).int(), **pixels}
         if not self.is_qwen:
             return dict(self.processor(text=text, images=[images], return_tensors="pt"))
         pixels = self.processor(images=images, return_tensors="pt")
@@ -87,7 +99,8 @@ class Oracle:
 
     def generate(self, question, images, tokens, **settings):
         inputs = self.inputs(question, images)
-        placeholders = [self.model.config.image_token_id, *([self.model.config.video_token_id] if self.is_qwen else [])]
+        placeholders = [self.model.config.image_token_id]
+        placeholders += [self.model.config.video_token_id] if self.is_qwen or self.kind == "gemma4" else []
         output = self.model.generate(
             **inputs, max_new_tokens=tokens, do_sample=False, suppress_tokens=placeholders, **settings
         )
@@ -110,18 +123,22 @@ class Oracle:
     def image(self, image, pool, kept=None):
         """(markup, [tiles, H, W, D] features, with any DeepStack maps beside them)."""
         inputs = self.inputs("?", [image])
-        grid = [inputs["image_grid_thw"]] if self.is_qwen else []
+        grid = [inputs[name] for name in ("image_grid_thw", "image_position_ids") if name in inputs]
         output = self.model.model.get_image_features(inputs["pixel_values"], *grid)
         maps = [output.pooler_output, *output.get("deepstack_features", ())]
         features = torch.cat([torch.vstack(list(each)) for each in maps], 1)
         if self.is_qwen:
             shape = (1, *(grid[0][0, 1:] // 2).tolist())
+        elif self.kind == "gemma4":
+            shape = (1, *((grid[0][0].amax(0).flip(0) + 1) // 2).tolist())
         else:
             tiles = inputs["pixel_values"].shape[:-3].numel()
             shape = (tiles, *[int((len(features) // tiles) ** 0.5)] * 2)
         features = pooled_by_hand(features.view(*shape, -1), pool)
-        if self.is_qwen or self.kind == "internvl":
-            markup = self.marker if self.is_qwen else f"<img>{self.cell}</img>"
+        if self.is_qwen or self.kind in ("internvl", "gemma4"):
+            markup = {"internvl": f"<img>{self.cell}</img>", "gemma4": f"<|image>{self.cell}<image|>"}.get(
+                self.kind, self.marker
+            )
             markup = markup.replace(self.cell, self.cell * features[..., 0].numel())
         else:
             markup = self.tokenizer.decode(self.processor(text=self.marker, images=[[image]])["input_ids"][0])
@@ -170,6 +187,8 @@ class Oracle:
             return ("\n" if look.bridge else "") + look.bridge + markers
         if self.kind == "glm4v":
             return f"<|user|>\n{look.bridge}{markers}<|assistant|>\n"
+        if self.kind == "gemma4":
+            return f"<turn|>\n<|turn>user\n{look.bridge}{markers}<turn|>\n<|turn>model\n<|channel>thought\n<channel|>"
         if self.kind == "gemma3":
             return f"<end_of_turn>\n<start_of_turn>user\n{look.bridge}{markers}<end_of_turn>\n<start_of_turn>model\n"
         if self.kind == "internvl":
@@ -188,13 +207,15 @@ class Oracle:
         # Older versions of transformers take features whole, and newer ones image by image.
         by_image = "mm_encoder_outputs" in inspect.signature(self.model.model.forward).parameters
         encoded = BaseModelOutputWithPooling(
-            pooler_output=first if self.is_qwen or (by_image and self.kind == "idefics3") else torch.cat(first)
+            pooler_output=first
+            if self.is_qwen or self.kind == "gemma4" or (by_image and self.kind == "idefics3")
+            else torch.cat(first)
         )
         encoded.deepstack_features = deepstack if by_image else list(map(torch.cat, deepstack))
         if self.is_qwen:
             settings["position_ids"] = self._grid_positions(ids[0].tolist(), features)
-        if self.kind == "gemma3":
-            settings["token_type_ids"] = (ids == self.model.config.image_token_id).int()
+        if name := {"gemma3": "token_type_ids", "gemma4": "mm_token_type_ids"}.get(self.kind):
+            settings[name] = (ids == self.model.config.image_token_id).int()
         with patch.object(self.model.model, "get_image_features", return_value=encoded):
             return self.model(input_ids=ids, pixel_values=torch.empty(0), **settings)
 

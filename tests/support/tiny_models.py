@@ -7,6 +7,7 @@ import torch
 import transformers as hf
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers.models.gemma3.image_processing_pil_gemma3 import Gemma3ImageProcessorPil
+from transformers.models.gemma4.image_processing_pil_gemma4 import Gemma4ImageProcessorPil
 from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil
 from transformers.models.got_ocr2.image_processing_pil_got_ocr2 import GotOcr2ImageProcessorPil
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
@@ -31,15 +32,24 @@ QWEN_TEMPLATE = (
 )
 THINKING_TEMPLATE = QWEN_TEMPLATE.replace("assistant\n{% endif %}", "assistant\n<think>\n{% endif %}")
 INTERNVL_TEMPLATE = QWEN_TEMPLATE.replace("<|vision_start|><|image_pad|><|vision_end|>", "<IMG_CONTEXT>\\n")
+# As the published one, it takes parts from the user alone.
 GLM_TEMPLATE = (
-    "[gMASK]<sop>{% for turn in messages %}<|{{ turn.role }}|>{{ '\n' }}{% for part in turn.content %}"
+    "[gMASK]<sop>{% for turn in messages %}<|{{ turn.role }}|>{{ '\n' }}"
+    "{% if turn.role != 'user' or turn.content is string %}{{ turn.content }}{% else %}{% for part in turn.content %}"
     "{{ '<|begin_of_image|><|image|><|end_of_image|>' if part.type == 'image' else part.text }}"
-    "{% endfor %}{% endfor %}{% if add_generation_prompt %}<|assistant|>{{ '\n' }}{% endif %}"
+    "{% endfor %}{% endif %}{% endfor %}{% if add_generation_prompt %}<|assistant|>{{ '\n' }}{% endif %}"
 )
 GEMMA_TEMPLATE = (
     "<bos>{% for turn in messages %}<start_of_turn>{{ turn.role | replace('assistant', 'model') }}\n"
     "{% for part in turn.content %}{{ '<start_of_image>' if part.type == 'image' else part.text }}{% endfor %}"
     "<end_of_turn>\n{% endfor %}{% if add_generation_prompt %}<start_of_turn>model\n{% endif %}"
+)
+GEMMA4_TEMPLATE = (
+    "<bos>{% if enable_thinking %}<|turn>system\n<|think|>\n<turn|>\n{% endif %}"
+    "{% for turn in messages %}<|turn>{{ turn.role | replace('assistant', 'model') }}\n"
+    "{% for part in turn.content %}{{ '<|image|>' if part.type == 'image' else part.text | trim }}{% endfor %}"
+    "<turn|>\n{% endfor %}{% if add_generation_prompt %}<|turn>model\n"
+    "{% if not enable_thinking %}<|channel>thought\n<channel|>{% endif %}{% endif %}"
 )
 # Sizes that are not multiples of the kernels' 16 lanes, and weights large enough for attention to matter.
 TEXT = {"num_hidden_layers": 2, "intermediate_size": 72, "max_position_embeddings": 2048, "initializer_range": 0.2}
@@ -181,7 +191,35 @@ def save_gemma3(folder, dtype=torch.float32, tied=False):
     return _save(model, folder, tokenizer.eos_token_id, dtype)
 
 
-def save_glm4v(folder, dtype=torch.float32):
+def save_gemma4(folder, dtype=torch.float32):
+    """With what any of its sizes has: heads of two sizes, shared keys, embeddings for each layer and capped logits."""
+    torch.manual_seed(0)
+    named = {"boi": "<|image>", "eoi": "<image|>", "image": "<|image|>", "video": "<|video|>", "audio": "<|audio|>"}
+    controls = ["<bos>", "<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", *named.values()]
+    tokenizer = _tokenizer(controls, "<turn|>")
+    tokenizer.save_pretrained(folder)
+    (folder / "chat_template.jinja").write_text(GEMMA4_TEMPLATE)
+    Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70).save_pretrained(folder)
+    heads = {"hidden_size": 48, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 8}
+    whole = {"global_head_dim": 16, "num_global_key_value_heads": 1, "attention_k_eq_v": True}
+    layers = {"num_hidden_layers": 4, "layer_types": ["full_attention", "sliding_attention", *["full_attention"] * 2]}
+    layers |= {"sliding_window": 30, "num_kv_shared_layers": 1, "use_bidirectional_attention": "vision"}
+    words = {"vocab_size": len(tokenizer), "vocab_size_per_layer_input": len(tokenizer), "pad_token_id": 3}
+    words |= {"hidden_size_per_layer_input": 8, "final_logit_softcapping": 5.0, "tie_word_embeddings": False}
+    vision = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 1, "position_embedding_size": 160}
+    vision |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 12, "initializer_range": 0.2}
+    config = hf.Gemma4Config(
+        text_config=TEXT | heads | whole | layers | words,
+        vision_config=vision | {"patch_size": 4, "pooling_kernel_size": 2},
+        tie_word_embeddings=False,
+        **{f"{role}_token_id": tokenizer.convert_tokens_to_ids(token) for role, token in named.items()},
+    )
+    model = hf.Gemma4ForConditionalGeneration(config)
+    model.lm_head.weight.data[[token for token in range(len(tokenizer)) if not tokenizer.decode(token).isalnum()]] = 0
+    return _save(model, folder, tokenizer.eos_token_id, dtype)
+
+
+def save_glm4v(folder, dtype=torch.float32, kind="Glm4v", **text):
     torch.manual_seed(0)
     markers = {
         "image": "<|image|>",
@@ -197,13 +235,14 @@ def save_glm4v(folder, dtype=torch.float32):
     Glm4vImageProcessorPil(size={"shortest_edge": 112 * 112, "longest_edge": 2 * 28 * 28 * 100}).save_pretrained(folder)
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 3, 3], "partial_rotary_factor": 0.5}
     heads = {"hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
-    config = hf.Glm4vConfig(
-        text_config={"vocab_size": len(tokenizer), "rope_parameters": rope, "pad_token_id": None, **heads, **TEXT},
+    config = getattr(hf, f"{kind}Config")(
+        text_config={"vocab_size": len(tokenizer), "rope_parameters": rope, "pad_token_id": None, **heads, **TEXT}
+        | text,
         vision_config={"depth": 1, "num_heads": 2, "image_size": 56, "out_hidden_size": 128, "initializer_range": 0.1}
         | _TOWER,
         **{f"{role}_token_id": tokenizer.convert_tokens_to_ids(token) for role, token in markers.items()},
     )
-    return _save(hf.Glm4vForConditionalGeneration(config), folder, tokenizer.eos_token_id, dtype)
+    return _save(getattr(hf, f"{kind}ForConditionalGeneration")(config), folder, tokenizer.eos_token_id, dtype)
 
 
 SAVERS = {
@@ -221,4 +260,5 @@ SAVERS = {
     "glm4v": save_glm4v,
     "internvl": save_internvl,
     "gemma3": save_gemma3,
+    "gemma4": save_gemma4,
 }

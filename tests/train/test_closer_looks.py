@@ -59,8 +59,8 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
 
     model = tvc.load(tmp_path / "model")
     looking, plain = model.ask_many([(tmp_path / "a.pdf", question) for question in ("Total?", "Name?")])
-    assert looking.text == "\nLet me see the image again: [page 2: 0 71 100 91]17"
-    assert [(view.image, view.box) for view in looking.looks[0].views] == [(1, (0, 0.71, 1, 0.91))]
+    assert looking.text == "\nLet me see the image again: [page 2: 0 75 100 94]17"
+    assert [(view.image, view.box) for view in looking.looks[0].views] == [(1, (0, 0.75, 1, 0.94))]
     assert (looking.reply, plain.reply, plain.looks) == ("17", "Oak", [])
     with serving(model) as client:
         (message,) = asking("Total?")

@@ -18,6 +18,12 @@ class LookView:
     blank: bool = False  # white in place of the pixels, as a control
     tokens: int | None = None  # filled in once it is shown, unless a server does not say
 
+    def holds(self, other: "LookView") -> bool:
+        (left, top, right, bottom), inner = self.box, other.box
+        return (
+            self.image == other.image and left <= inner[0] < inner[2] <= right and top <= inner[1] < inner[3] <= bottom
+        )
+
 
 @dataclass(frozen=True)
 class View:

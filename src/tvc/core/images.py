@@ -79,6 +79,11 @@ class Picture:
         return self.pixels().crop(edges)
 
 
+def scaled(size: tuple[int, int], longest: int) -> tuple[int, int]:
+    width, height = (max(1, round(side * longest / max(size))) for side in size)
+    return width, height
+
+
 def digest_of(*identity: object) -> str:
     return hashlib.sha256(repr(identity).encode()).hexdigest()
 

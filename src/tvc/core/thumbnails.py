@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from PIL import Image, ImageDraw
 
 from tvc.core.context import LookView
-from tvc.core.images import Picture, data_url
+from tvc.core.images import Picture, data_url, scaled
 
 _THUMBNAIL_PIXELS = 640
 _BOX_COLOUR = "#d9730d"
@@ -14,8 +14,7 @@ _BOX_COLOUR = "#d9730d"
 
 def shrunk(image: Image.Image, side: int = _THUMBNAIL_PIXELS) -> Image.Image:
     """A copy that fits a square. Pillow's own `thumbnail` can leave a thin image no pixels."""
-    width, height = (max(1, round(length * min(1, side / max(image.size)))) for length in image.size)
-    return image.resize((width, height), reducing_gap=2)
+    return image.resize(scaled(image.size, min(side, max(image.size))), reducing_gap=2)
 
 
 def image_uri(image: Image.Image) -> str:

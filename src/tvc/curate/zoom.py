@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from math import dist
 from typing import Any
 
 from tvc.core.context import LookView
@@ -25,6 +26,7 @@ from tvc.models.renderer import Renderer
 from tvc.options import PROMPT_NAMES
 from tvc.policy import Policy
 from tvc.policy.crops import MAX_CROPS, Boxes, Sweep, Zoom
+from tvc.policy.selection import Scene
 from tvc.policy.triggers import Start
 from tvc.runs.folder import RunFolder
 
@@ -91,7 +93,7 @@ def _choice(model: Model, renderer: Renderer, item: Item) -> Coroutine[Record]:
         return {"source": "first_view"}
     scene = renderer.scene(Trace())
     if item.boxes or item.has_unread_boxes:
-        (view,) = Boxes(1).views(scene)
+        view = _place_of_box(scene)
         return {"source": "boxes", "image": view.image, "box": view.box}
     views = list(Sweep(MAX_CROPS + 1).views(scene))
     if len(views) > MAX_CROPS:  # too many pages to try each place, so those that the model reads
@@ -104,6 +106,16 @@ def _choice(model: Model, renderer: Renderer, item: Item) -> Coroutine[Record]:
         return {"source": "no_crop_helps"}
     best = views[aided.index(max(aided))]
     return {"source": "likelihood", "image": best.image, "box": best.box}
+
+
+def _place_of_box(scene: Scene) -> LookView:
+    """The nearest of a few fixed places that holds it, since those are easier to learn than any place at all."""
+    (centred,), box = Boxes(1).views(scene), scene.boxes[0]
+    page = replace(scene, sizes=[scene.sizes[box.image]])
+    places = (replace(view, image=box.image) for view in Sweep(MAX_CROPS).views(page))
+    return min(
+        (view for view in places if view.holds(box)), key=lambda view: dist(view.box, centred.box), default=centred
+    )
 
 
 def _likelihood(model: Model, renderer: Renderer, views: list[LookView], answer: str) -> Coroutine[float]:

@@ -61,6 +61,7 @@ def distill(
     problems, options = stored.problems(problems, data, options)
     model, options = stored.model(model) if model else None, stored.keywords(Options, options)
     settings = model.settle(options) if model else Options.from_keywords(options).with_defaults()
+    settings = replace(settings, if_thinking=options.get("if_thinking"))  # the paper's recipe sets each temperature
     plan, judge, lengths = (
         stored.options(TeacherOptions, teacher),
         judge or JudgeOptions(),

@@ -32,7 +32,8 @@ class Batch:
         moved: dict[str, Any] = {
             name: upload(value, device) for name, value in vars(self).items() if torch.is_tensor(value)
         }
-        return replace(self, **moved)
+        cells = [(upload(rows, device), upload(features, device)) for rows, features in self.image_cells]
+        return replace(self, **moved, image_cells=cells)
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:

@@ -7,7 +7,7 @@ import torch
 
 from tvc.engine.batch import Batch
 from tvc.engine.kernels import Activations, AttentionShape, Kernels, PagedCache, Projection, Transform
-from tvc.models.language import attending_layers
+from tvc.models.language import attending_layers, head_shapes
 
 # Called with a layer's index among those that attend, rows that begin with its rotated queries, and its window.
 Watch = Callable[[int, Activations, int | None], None]
@@ -21,9 +21,10 @@ class Layer(NamedTuple):
 
 
 def attention_shape(config: Any) -> AttentionShape:
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    layers = len(attending_layers(config))
-    return AttentionShape(layers, config.num_attention_heads, config.num_key_value_heads, head_dim)
+    """Where layers differ, it has the largest heads, and room for the keys of any."""
+    shapes = head_shapes(config)
+    head_dim, width = max(size for _, size in shapes), max(heads * size for heads, size in shapes)
+    return AttentionShape(len(attending_layers(config)), config.num_attention_heads, -(-width // head_dim), head_dim)
 
 
 class FusedDecoder:

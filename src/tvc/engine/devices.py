@@ -93,7 +93,8 @@ def cpu_kernels(family: Family, model: Any, dtype: str, keeps_features: bool) ->
 
 def cuda_kernels(family: Family, device: torch.device, dtype: torch.dtype, gpus: int, wanted: bool) -> Any:
     """Our own only where they are seen to work."""
-    if wanted and gpus == 1 and fits_fused_decoder(family.text_config):
+    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)  # prefill would crawl
+    if wanted and gpus == 1 and not is_old and fits_fused_decoder(family.text_config):
         try:
             from tvc.engine.cuda.kernels import CudaKernels
 

@@ -7,6 +7,8 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import torch
+
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Engine
 
@@ -27,6 +29,7 @@ class Dispatcher:
         self._active: list[_Entry] = []
         self._changed = threading.Condition()
         self._closed = False
+        self.has_lost_device = False
         started: Future[Engine] = Future()
         self._thread = threading.Thread(target=self._run, args=(start_engine, started), daemon=True)
         self._thread.start()
@@ -59,6 +62,7 @@ class Dispatcher:
                 if self._active:
                     engine.step()
             except Exception as error:  # such as a device out of memory, which is no one coroutine's doing
+                self.has_lost_device |= isinstance(error, torch.AcceleratorError)
                 for entry in self._active:
                     self._finish(entry, entry.result.set_exception, error)
                 self._active = []

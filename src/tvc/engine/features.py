@@ -21,7 +21,10 @@ Key = tuple[str, Grid]
 
 
 class FeatureCache:
-    """Features last as long as their picture does, and a bounded number of recent ones outlive it."""
+    """Features last as long as their picture does, and a bounded number of recent ones outlive it.
+
+    They are kept on the host, so that no number of open problems can fill a GPU.
+    """
 
     def __init__(self, family: Family, vision: Vision, on_gpu: bool, disk: FeatureStore | None) -> None:
         self.encoded, self.disk = 0, disk
@@ -82,7 +85,7 @@ class FeatureCache:
             )
             for own, each in zip(batch, encoded, strict=True):
                 if (features := self._family.connect(self._vision.connector, each)).isfinite().all():
-                    self._remember(own, features)
+                    self._remember(own, features.cpu())
                     self._loading.pop(own, None)
 
     def _compute(self, digest: str, pixels: torch.Tensor, grid: Grid) -> torch.Tensor:
@@ -91,7 +94,7 @@ class FeatureCache:
         features = self._family.connect(self._vision.connector, encoded)
         if not features.isfinite().all():  # in the cache, they would reach every request that shares a page
             raise FloatingPointError("its features are not finite")
-        return features
+        return features.cpu()
 
     def _recall(self, key: Key | str) -> torch.Tensor | None:
         if key in self._recent:

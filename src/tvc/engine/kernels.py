@@ -71,8 +71,8 @@ class Kernels(Protocol):
 
     def paged_cache(self, shape: AttentionShape, pages: int) -> PagedCache: ...
 
-    def spare_bytes(self) -> int:
-        """The memory that the KV cache may take."""
+    def spare_bytes(self, config: Any) -> int:
+        """The memory that the KV cache may take, once the weights of a model with this `config` are in place."""
 
 
 def biases(linears: Sequence[torch.nn.Linear]) -> list[torch.Tensor]:

@@ -81,7 +81,9 @@ class LocalEngine:
             kernels.max_batch if is_fused else min(kernels.max_batch, _TRANSFORMERS_MAX_BATCH)
         )
         token_bytes = 2 * shape.layers * shape.kv_heads * shape.head_dim * kernels.dtype.itemsize
-        wanted = min(self.max_batch * family.context_length, cache_tokens or kernels.spare_bytes() // token_bytes)
+        wanted = min(
+            self.max_batch * family.context_length, cache_tokens or kernels.spare_bytes(family.config) // token_bytes
+        )
         pages = pages_for(wanted)
         self.context_length = min(family.context_length, pages * PAGE_TOKENS)
         self._cache = self._decoder.paged_cache(shape, pages + 1)  # one more, for a fixed-shape step's padding
@@ -255,6 +257,8 @@ class LocalEngine:
                 if view is not missing[0]:
                     yield
                 yield from self.features.encode(view, (view for each in self._unencoded for view, _ in each.views))
+        except torch.AcceleratorError:  # the device is lost, for every request
+            raise
         except Exception as error:
             failure = EncoderFailure(f"An image could not be encoded ({first_line(error)}); scale it down.")
             generation.continuation.failure = error if isinstance(error, InputError) else failure

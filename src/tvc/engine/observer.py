@@ -3,6 +3,7 @@
 The fast kernels never form attention weights, and a whole matrix of them would grow with the square of the length.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -28,6 +29,7 @@ def attention_on_cells(
 ) -> torch.Tensor:
     """[heads, rows, cells], for the queries of the tokens `at`."""
     rows, length = len(queries), at[-1] + 1
+    shape = replace(shape, kv_heads=len(keys), head_dim=keys.shape[1])  # this layer's own
     grouped = queries.view(rows, shape.heads, -1).transpose(0, 1).reshape(shape.kv_heads, -1, shape.head_dim)
     # In one buffer and in place: blocks of ever-growing sizes would fragment the heap by a gigabyte.
     out = None if buffer is None else buffer[: shape.heads * rows * length].view(shape.kv_heads, -1, length)
@@ -93,7 +95,7 @@ class Observer:
                 continue
             length = probed.first_index + len(probed.rows)
             keys = self._cache.keys(layer, probed.pages, length).float()
-            queries = qkv[probed.rows.start : probed.rows.stop, : shape.heads * shape.head_dim].float()
+            queries = qkv[probed.rows.start : probed.rows.stop, : shape.heads * keys.shape[1]].float()
             step = max(1, _WEIGHTS_AT_ONCE // (shape.heads * length))
             for start in range(0, len(queries), step):
                 at = range(probed.first_index + start, min(probed.first_index + start + step, length))

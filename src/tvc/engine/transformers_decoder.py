@@ -19,7 +19,7 @@ from tvc.engine.kernels import AttentionShape, Kernels
 from tvc.engine.pages import PAGE_TOKENS
 from tvc.models.family import ATTENTION_BACKENDS, Family
 from tvc.models.language import attending_layers
-from tvc.models.packed import attend_one, open_to_mixers, run_packed
+from tvc.models.packed import AttentionLayer, attend_one, open_to_mixers, run_packed
 
 _KEYS_AT_ONCE = 2**17  # gathered from the cache for a group of decoding sequences
 
@@ -69,7 +69,8 @@ class TransformersDecoder:
         return states if batch.output_rows is None else states[batch.output_rows]
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        return self._head(states)
+        logits, cap = self._head(states), self._family.logit_cap
+        return cap * torch.tanh(logits / cap) if cap else logits
 
 
 def _spread(decoder: Any, gpus: int) -> None:
@@ -94,20 +95,21 @@ class _Pass:
         self._singles = self._sizes.count(1)
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int | None
+        self, layer: AttentionLayer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     ) -> torch.Tensor:
         batch, singles, device = self._batch, self._singles, query.device
-        stored = self._cache.store(self._layers[layer], batch.slots, key, value)
+        place, scale, window = self._layers[layer.number], layer.scale, layer.window
+        stored = self._cache.store(place, batch.slots, key, value)
         if self._watch:  # a watcher scales by the head's size, as most models do
             queries = query.transpose(0, 1).flatten(1) * (scale * query.shape[2] ** 0.5)
-            self._watch(self._layers[layer], queries.to(batch.slots.device), window)
+            self._watch(place, queries.to(batch.slots.device), window)
         outs = [self._decode(query[:, rows], stored, rows, scale, window) for rows in self._decoding_groups]
         for index, own in enumerate(query.split([singles, *self._sizes[singles:]], 1)[1:], singles):
             start, stop = batch.spans[index]
             slots = slots_of(batch.page_table[index], torch.arange(stop, device=batch.slots.device))
             keys, values = stored[:, slots.to(device)].transpose(1, 2)
             blocks = [block for block in batch.sequences[index].bidirectional if start < block.stop <= stop]
-            outs.append(attend_one(own, keys, values, scale, window, blocks))
+            outs.append(attend_one(layer, own, keys, values, blocks))
         return torch.cat(outs)
 
     def recur(self, layer: Callable[[torch.Tensor, Any], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:

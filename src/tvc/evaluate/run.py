@@ -112,6 +112,7 @@ def evaluate(
                 file.write(json_line(_result_record(graded, verdict)))
         summaries = summarise(list(arms.values())) if len(runner.failures) < len(problems) else []
         usual = asdict(model.settle({})) | {"model": model.options.model}
+        usual |= {} if options.get("if_thinking") else {"if_thinking": settings.if_thinking}  # it follows the others
         changed = changed_settings(model.options, settings)
         served = {name: value for name, value in changed.items() if value != usual.get(name)}
         servable = [each for each in summaries if not isinstance(chosen[each["policy"]].select, Boxes)]

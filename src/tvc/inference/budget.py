@@ -20,7 +20,19 @@ class Budget:
         renderer.check_fits(engine.context_length)
         self._renderer, self._state, self._engine, self._sample = renderer, state, engine, sample
         self._contrast, self._contrast_from = policy.contrast if renderer.pictures else 0, policy.contrast_from
-        self._tokens = renderer.options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
+        self._options = renderer.options
+
+    @property
+    def awaits_thinking(self) -> bool:
+        """Whether the settings still depend on how the reply opens."""
+        return self._options.if_thinking is not None
+
+    def settle_thinking(self, thinks: bool) -> None:
+        self._options = self._options.thinking_by_itself() if thinks else replace(self._options, if_thinking=None)
+
+    @property
+    def _tokens(self) -> int:
+        return self._options.max_new_tokens or DEFAULT_MAX_NEW_TOKENS
 
     def limits(self, trace: Trace) -> TokenLimits:
         renderer, in_budget = self._renderer, self._tokens - trace.completion_tokens
@@ -49,10 +61,8 @@ class Budget:
         )
         delay = max(0, self._contrast_from - trace.completion_tokens)
         contrast = Contrast(renderer.without_images.context(trace), self._contrast, delay) if self._contrast else None
-        options, penalties = (
-            renderer.options,
-            (renderer.options.presence_penalty or 0.0, renderer.options.frequency_penalty or 0.0),
-        )
+        options = self._options
+        penalties = (options.presence_penalty or 0.0, options.frequency_penalty or 0.0)
         sampling = replace(
             self._sampling(trace),
             banned=banned,
@@ -65,7 +75,7 @@ class Budget:
         return Request(context, self.limits(trace).in_all, sampling, messages=messages, contrast=contrast)
 
     def _sampling(self, trace: Trace) -> Sampling:
-        renderer, options = self._renderer, self._renderer.options
+        renderer, options = self._renderer, self._options
         if not options.temperature:  # without a seed, questions that open alike share one continuation
             return Sampling(repetition_penalty=options.repetition_penalty)
         # Each problem draws its own numbers, and new ones after a look, which a discarded draw helped to place.

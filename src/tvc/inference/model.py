@@ -1,5 +1,6 @@
 """The Python API's front door."""
 
+import json
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
@@ -43,6 +44,10 @@ class Model:
         self.trained, self.opens_thinking = self.family.trained, self.family.chat.opens_thinking
         self.auto = self.trained.policy if self.trained else None
         self.family.enlarges &= not self._spares_tiles(self.device.type)
+        if options.min_image_tokens:
+            if self.family.least_tokens is None:
+                raise InputError("This model's images have a size of their own; leave out --min-image-tokens.")
+            self.family.least_tokens = options.min_image_tokens
 
     @cached_property
     def engine(self) -> Engine:
@@ -150,6 +155,7 @@ class Model:
             "context_length": min(most, self.options.cache_tokens or most),
             "thinking": None if self.options.thinking == "auto" else self.options.thinking,
             "enlarge": "off" if self._spares_tiles(device) else None,
+            "min_image_tokens": self.options.min_image_tokens,
         }
 
     @property
@@ -223,9 +229,12 @@ class Model:
                 "prompt": trained.prompt,
                 "system": trained.system,
             }
+        thinking = {"max_new_tokens": THINKING_MAX_NEW_TOKENS}
+        thinking |= self._thinking_sampling() if options.temperature is None else {}
         if self.opens_thinking:
-            defaults["max_new_tokens"] = THINKING_MAX_NEW_TOKENS
-            defaults |= self.family.published_sampling() if options.temperature is None else {}
+            defaults |= thinking
+        elif left_open := {name: value for name, value in thinking.items() if getattr(options, name) is None}:
+            defaults["if_thinking"] = json.dumps(left_open)
         if options.prompt == "describe" or options.max_thinking_tokens:
             self.capabilities.check_continues("Cueing an answer (--prompt describe, --max-thinking-tokens)")
         if (options.json_schema or options.logprobs is not None) and not self.capabilities.observes:
@@ -242,6 +251,9 @@ class Model:
                 self.engine.context_length if "engine" in vars(self) else self.family.context_length
             )
         return renderer
+
+    def _thinking_sampling(self) -> dict[str, Any]:
+        return {"temperature": 0.6} if self.capabilities.only_messages else self.family.published_sampling()
 
     def _spares_tiles(self, device: str) -> bool:
         """A CPU pays seconds for each tile, and enlarging was not seen to help. A trained model keeps what it knows."""

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 from tvc.core.loops import is_looping
 from tvc.core.reply import ReplyState
+from tvc.core.thinking import THINK_OPEN
 from tvc.core.trace import FinishReason, Segment
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Continuation
@@ -98,3 +99,14 @@ class OutputProcessor:
         return None, None if self._state.cued else self._looks.after(
             piece, continuation.margins, continuation.image_shares
         )
+
+
+def opens_thinking(chat: Chat | None, continuation: Continuation) -> Coroutine[bool]:
+    """Waits for as many tokens as it takes to tell."""
+    while True:
+        is_over = continuation.ended or continuation.failure
+        arrived: list[Any] = (continuation.ids if chat else continuation.pieces)[: len(THINK_OPEN)]
+        text = (chat.decode(arrived) if chat else "".join(arrived)).lstrip()
+        if is_over or text.startswith(THINK_OPEN) or not THINK_OPEN.startswith(text) or len(arrived) == len(THINK_OPEN):
+            return text.startswith(THINK_OPEN)
+        yield

@@ -11,7 +11,7 @@ from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Continuation, Engine
 from tvc.inference.budget import Budget
 from tvc.inference.looking import make_look, settle
-from tvc.inference.output import OutputProcessor, TokenLimits
+from tvc.inference.output import OutputProcessor, TokenLimits, opens_thinking
 from tvc.models.renderer import Renderer
 from tvc.policy import Policy
 from tvc.policy.look_scheduler import LookScheduler
@@ -64,8 +64,9 @@ class Reasoner:
             trace = yield from self._look(trace, trigger)
         while True:
             # Reason until a trigger fires. After a look that moves the image, this is the paper's cache reset.
-            trace, ending, trigger = yield from self._write(trace, begun)
-            begun = ()
+            if not (written := (yield from self._write(trace, begun))):
+                continue
+            (trace, ending, trigger), begun = written, ()
             if trigger:  # write the bridge, compress the image and show it again
                 trace = yield from self._look(trace, trigger)
             elif cued := self._cue(trace, ending):  # close the reasoning and call for the answer
@@ -105,9 +106,18 @@ class Reasoner:
             renderer.opens_thinking, renderer.wording.answer_cue or (_JSON_CUE if reasons_first else None)
         )
 
-    def _write(self, trace: Trace, begun: tuple[int, ...]) -> Coroutine[tuple[Trace, Any, Trigger | None]]:
+    def _write(self, trace: Trace, begun: tuple[int, ...]) -> Coroutine[tuple[Trace, Any, Trigger | None] | None]:
+        """None if the reply turns out to think, and so must be asked for again with other settings."""
         limits = self._budget.limits(trace)
         with self._engine.generate(self._budget.request(trace, begun), self._looks.signals) as continuation:
+            if self._budget.awaits_thinking:
+                opening = [*trace.token_ids, *begun]
+                thinks = yield from opens_thinking(
+                    self._chat, Continuation(opening, "stop") if opening else continuation
+                )
+                self._budget.settle_thinking(thinks)
+                if thinks:
+                    return None
             if self._looks.needs_draft and not trace.completion_tokens:
                 yield from self._draft(continuation, limits)
             segment, trigger = yield from self._output.read(continuation, limits, begun)

@@ -5,12 +5,13 @@ from functools import partial
 from typing import Any
 
 from tvc.core.errors import InputError
-from tvc.engine.remote import tokens
 from tvc.engine.remote.chat import chat
-from tvc.engine.remote.engine import DEFAULT_MAX_BATCH, RemoteEngine
+from tvc.engine.remote.engine import DEFAULT_MAX_BATCH, RemoteEngine, Route
 from tvc.engine.remote.server import Server
+from tvc.engine.remote.sglang import sglang
+from tvc.engine.remote.vllm import Vllm
 from tvc.inference.model import Model
-from tvc.inference.remote_renderers import MessagesRenderer, ShrinkingRenderer
+from tvc.inference.remote_renderers import FeaturesRenderer, MessagesRenderer, ShrinkingRenderer, VllmRenderer
 from tvc.models.checkpoint import find_checkpoint
 from tvc.models.family import Family, open_family
 from tvc.options import ModelOptions
@@ -23,21 +24,32 @@ class RemoteModel(Model):
     def __init__(self, options: ModelOptions) -> None:
         self.options, self.name = options, str(options.model)
         self._server = server = Server(str(options.base_url), self.name)
-        self._kind, only_messages = server.card.get("owned_by"), None
+        self._kind, only_messages = str(server.card.get("owned_by")), None
+        route: Route = partial(chat, server)
         try:
-            self.family = family = self._token_family()
+            family = self._token_family()
+        except InputError as error:
+            only_messages = str(error).rstrip(".")
+        else:
+            if self._kind == "sglang":
+                route, self._renderer_class = partial(sglang, server, family), ShrinkingRenderer
+            elif (vllm := Vllm(server, family)).continues:
+                route, self._renderer_class = vllm, FeaturesRenderer if vllm.takes_features else VllmRenderer
+                self._kind += ", with features" * vllm.takes_features
+            else:
+                only_messages = "this vLLM's chat template changes a half-written one; start it with --enable-scale-out"
+        if only_messages:
+            self._kind, self._renderer_class, length = (
+                "chat",
+                MessagesRenderer,
+                sys.maxsize,
+            )  # only it can tell what fits
+            self.trained, self.opens_thinking, self.auto = None, False, parse_policy(_CHAT_AUTO)
+        else:
+            self.family, length = family, server.card.get("max_model_len") or family.context_length
             self.trained, self.opens_thinking = family.trained, family.chat.opens_thinking
             self.auto = self.trained.policy if self.trained else None
-            route = partial(tokens.vllm if self._kind == "vllm" else tokens.sglang, server, family)
-            length = server.card.get("max_model_len") or family.context_length
-        except InputError as error:
-            self._kind, only_messages = "chat", str(error).rstrip(".")
-            self.trained, self.opens_thinking, self.auto = None, False, parse_policy(_CHAT_AUTO)
-            route, length = partial(chat, server), sys.maxsize  # only the server can tell what fits
-        if self._kind == "vllm":
-            tokens.check_vllm_reads_images(server, family)
         self.engine = RemoteEngine(route, server.explain, length, options.max_batch or DEFAULT_MAX_BATCH, only_messages)
-        self._renderer_class = MessagesRenderer if only_messages else ShrinkingRenderer
         self.capabilities = self.engine.capabilities
         if options.thinking != "auto":
             self.capabilities.check_continues("--thinking")
@@ -62,8 +74,6 @@ class RemoteModel(Model):
         server = self._server
         if self._kind not in ("vllm", "sglang"):
             raise InputError("this one takes only whole messages; vLLM and SGLang can")
-        if self._kind == "vllm" and not server.has_route(server.root + tokens.VLLM_ROUTE):
-            raise InputError("this vLLM takes only whole messages; start it with --enable-scale-out")
         try:
             return open_family(
                 find_checkpoint(server.card.get("root") or self.name, runs_here=False), self.options.thinking

@@ -1,6 +1,5 @@
-"""Renderers for a server, which encodes the images itself. Features cannot travel, so a smaller image does."""
+"""Renderers for a server, each for what its kind can be sent."""
 
-from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -9,7 +8,7 @@ from PIL import Image
 
 from tvc.core.context import Context, LookView, Message, View
 from tvc.core.errors import InputError
-from tvc.core.images import Picture, load_picture
+from tvc.core.images import Picture, load_picture, scaled
 from tvc.core.thinking import read_thinking
 from tvc.core.trace import Look, Trace
 from tvc.models.renderer import Renderer
@@ -18,49 +17,63 @@ from tvc.policy.triggers import Trigger
 
 
 class ShrinkingRenderer(Renderer):
+    """A smaller image meets a budget, and stands in for pooling."""
+
     @property
     def image_margin(self) -> str:
         return ""  # the server's processor adds it
 
     def view(self, wanted: LookView) -> View:
         view = super().view(wanted)
-        if view not in self._shrunk:
-            picture = view.picture
-            size = _scaled(picture.size, -(-self._longest_side(picture, view.max_tokens) // view.pool))
-            small = (
-                picture
-                if size == picture.size
-                else load_picture(picture.pixels().resize(size, Image.Resampling.LANCZOS))
-            )
-            self._shrunk[view] = View(small, source=wanted)
-        return self._shrunk[view]
+        if view not in self._sent:
+            self._sent[view] = view if self._is_understood(view) else self._shrunk(view)
+        return self._sent[view]
 
     def look(self, policy: Policy, trace: Trace, trigger: Trigger, views: Sequence[LookView]) -> Look:
-        sizes = tuple(self.view(view).picture.size for view in views)
-        return replace(super().look(policy, trace, trigger, views), sent_sizes=sizes)
+        look, sent = super().look(policy, trace, trigger, views), list(map(self.view, views))
+        are_features = any(view.pool > 1 for view in sent)
+        return look if are_features else replace(look, sent_sizes=tuple(view.picture.size for view in sent))
 
     @cached_property
-    def _shrunk(self) -> dict[View, View]:
+    def _sent(self) -> dict[View, View]:
         return {}
 
-    def _longest_side(self, picture: Picture, budget: int | None) -> int:
-        """The most pixels with which the server's processor stays within the budget."""
-        if not budget:
-            return max(picture.size)
+    def _is_understood(self, view: View) -> bool:
+        return False
 
-        def is_over(side: int) -> bool:
-            return self.family.native_grid(_scaled(picture.size, side), None).cells > budget
+    def _shrunk(self, view: View) -> View:
+        picture = view.picture
+        if view.max_tokens:
+            picture = _resized(picture, self._size_within(view), Image.Resampling.BICUBIC)  # as the processors do
+        size = scaled(picture.size, -(-max(picture.size) // view.pool))
+        return View(_resized(picture, size, Image.Resampling.LANCZOS), source=view.source)
 
-        side = (
-            max(picture.size)
-            if not is_over(max(picture.size))
-            else bisect_left(range(1, max(picture.size)), True, key=is_over)
+    def _size_within(self, view: View) -> tuple[int, int]:
+        assert view.max_tokens
+        if size := self.family.size_within(view.picture.size, view.max_tokens):
+            return size
+        raise InputError(
+            f"At no size would the server give this image {view.max_tokens} tokens or fewer; raise --max-image-tokens."
         )
-        if not side or is_over(side):
-            raise InputError(
-                f"At no size would the server give this image {budget} tokens or fewer; raise --max-image-tokens."
-            )
-        return side
+
+
+class VllmRenderer(ShrinkingRenderer):
+    """vLLM's processor takes settings with each request."""
+
+    def _is_understood(self, view: View) -> bool:
+        return self.family.processor_settings(view) is not None
+
+    def _shrunk(self, view: View) -> View:
+        if not self._is_understood(replace(view, pool=1)):
+            return super()._shrunk(view)
+        return replace(super()._shrunk(replace(view, max_tokens=None)), max_tokens=view.max_tokens)
+
+
+class FeaturesRenderer(VllmRenderer):
+    """For a vLLM that takes features, so that pooling is the real thing."""
+
+    def _is_understood(self, view: View) -> bool:
+        return self.family.plan(view)[1] > 1 or super()._is_understood(view)
 
 
 class MessagesRenderer(ShrinkingRenderer):
@@ -96,6 +109,5 @@ class MessagesRenderer(ShrinkingRenderer):
         return None
 
 
-def _scaled(size: tuple[int, int], longest: int) -> tuple[int, int]:
-    width, height = (max(1, round(side * longest / max(size))) for side in size)
-    return width, height
+def _resized(picture: Picture, size: tuple[int, int], resample: Image.Resampling) -> Picture:
+    return picture if size == picture.size else load_picture(picture.pixels().resize(size, resample))

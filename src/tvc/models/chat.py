@@ -4,7 +4,7 @@ import re
 import uuid
 from collections.abc import Callable, Sequence
 from copy import copy
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +16,14 @@ from transformers import AutoTokenizer, ProcessorMixin
 from tvc.core.context import Tokens
 from tvc.core.errors import InputError, first_line
 from tvc.core.problem import Turn
-from tvc.core.thinking import THINK_OPEN, THINK_TAG
+from tvc.core.thinking import THINK_CLOSE, THINK_OPEN, THINK_TAG
 from tvc.options import Switch
 
 # Put inside look-alikes of control tokens while a template is rendered, and taken out again before encoding.
 _GUARD = f"\ufdd0{uuid.uuid4().hex}"
 _THOUGHT = uuid.uuid4().hex
+_PRINTED_PARTS = "[{'type': 'text'"
+_ASKED = (Turn("user", "?"),)
 # Some vocabularies hold these as added tokens, and mean nothing more by them.
 _HTML_TAG = re.compile(r"</?(?:table|caption|t[rhd]|thead|tbody|tfoot|h[1-6]|[bius]|em|strong|su[bp]|code|blockquote)>")
 
@@ -32,16 +34,29 @@ def _any_of(tokens: Sequence[str]) -> str:
     return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))
 
 
+def _with_plain_text(message: Message) -> Message:
+    texts = [part.get("text") for part in message["content"]]
+    return message if None in texts else message | {"content": "".join(texts)}
+
+
+def _replaced(text: str, replacements: dict[str, str]) -> str:
+    for old, new in replacements.items():
+        text = text.replace(old, new)
+    return text
+
+
 class Chat:
     """Markup is a string whose control tokens count as such. Only `escape` makes text safe to put in it."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, think_tags: tuple[str, str] = (THINK_OPEN, THINK_CLOSE)) -> None:
+        """`think_tags` are the model's own. Everywhere outside this class they are the usual ones."""
         self.tokenizer: Any = AutoTokenizer.from_pretrained(folder)
         processor_settings, _ = ProcessorMixin.get_processor_dict(folder)
         self._template = processor_settings.get("chat_template") or self.tokenizer.chat_template
         if not self._template:
             raise InputError(f"The model in {str(folder)!r} has no chat template; use an instruction-tuned one.")
         self.thinking: Switch = "auto"
+        self._adds_tag = False  # for a model that would open its thinking by itself
         self._backend = self.tokenizer.backend_tokenizer
         self._backend.no_truncation()
         self._backend.no_padding()
@@ -54,12 +69,14 @@ class Chat:
         self._added_ids = {token.content: token_id for token_id, token in added.items()}
         self._added = re.compile(f"({_any_of(list(self._added_ids))})")
         # Some vocabularies make think tags special. They must stay in the text, where they are parsed.
+        self._own_tags = dict(zip((THINK_OPEN, THINK_CLOSE), think_tags, strict=True))
+        self._usual_tags = {own.partition(">")[0] + ">": usual for usual, own in self._own_tags.items()}
         self.control_tokens = [
-            each.content for each in added.values() if each.special and not THINK_TAG.fullmatch(each.content)
+            each.content for each in added.values() if each.special and each.content not in self._usual_tags
         ]
         self.control_ids = frozenset(map(self._added_ids.__getitem__, self.control_tokens))
         tags = [token for token in self._added_ids if token[0] == "<" and not _HTML_TAG.fullmatch(token)]
-        controls = [*self.control_tokens, *tags]
+        controls = [*self.control_tokens, *tags, *self._own_tags]
         self._control_start = re.compile(f"(?={_any_of(controls)})(.)", re.DOTALL)
 
     def escape(self, text: str) -> str:
@@ -67,7 +84,7 @@ class Chat:
 
     def encode(self, markup: str) -> Tokens:
         ids: list[int] = []
-        for index, span in enumerate(self._added.split(markup)):
+        for index, span in enumerate(self._added.split(_replaced(markup, self._own_tags))):
             if index % 2:
                 ids.append(self._added_ids[span])
             elif span:
@@ -84,9 +101,8 @@ class Chat:
         return [len(encoding) for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        return self._backend.decode(
-            [token for token in ids if token not in self.control_ids], skip_special_tokens=False
-        )
+        text = self._backend.decode([token for token in ids if token not in self.control_ids], False)
+        return _replaced(text, self._usual_tags)
 
     def decoder(self) -> Callable[[int], str]:
         """Maps each token to the text that it completes, which is empty in the middle of a character."""
@@ -102,7 +118,7 @@ class Chat:
                 stream = DecodeStream(skip_special_tokens=False)
                 return stream.step(self._backend, token) or ""
 
-        return step
+        return lambda token: _replaced(step(token), self._usual_tags)
 
     def escape_reply(self, text: str) -> str:
         """A reply to learn from. Its think tags are the tokens that the model should write; the rest is text."""
@@ -115,29 +131,36 @@ class Chat:
             raise InputError("This model's chat template offers no tools; use --policy zoom.")
         return markup
 
-    def choose_thinking(self, thinking: Switch) -> None:
+    def choose_thinking(self, thinking: Switch, may_add_tag: bool = True) -> None:
         """Call this before anything else is rendered."""
         self.thinking = thinking
+        if thinking == "on" and may_add_tag and self._usual_tags.keys() <= self._added_ids.keys():
+            self._adds_tag = not self._ends_thinking(self._render(_ASKED))
         if thinking != "auto" and self.opens_thinking != (thinking == "on"):
             raise InputError(f"This model's chat template cannot turn thinking {thinking}; leave out --thinking.")
 
     def switched(self, thinking: Switch) -> "Chat":
+        """Only by the template's own switch, since a client may ask any model to think."""
         other = copy(self)
         for rendered in ("opens_thinking", "around_reply"):
             vars(other).pop(rendered, None)
-        other.choose_thinking(thinking)
+        other.thinking, other._adds_tag = thinking, False
+        has_switch = other._render(_ASKED) != self._render(_ASKED)
+        other.choose_thinking(thinking, may_add_tag=has_switch)
         return other
 
     @cached_property
     def opens_thinking(self) -> bool:
-        return self.opening([Turn("user", "?")]).rstrip().endswith(THINK_OPEN)
+        return self._ends_thinking(self.opening(_ASKED))
+
+    def _ends_thinking(self, markup: str) -> bool:
+        return markup.rstrip().endswith((THINK_OPEN, self._own_tags[THINK_OPEN]))
 
     @cached_property
     def around_reply(self) -> tuple[str, Tokens]:
         """The white space with which the template begins a reply, and the tokens that follow one."""
-        asked = [Turn("user", "?")]
-        before, _, after = self._render([*asked, Turn("assistant", _THOUGHT), *asked]).partition(_THOUGHT)
-        lead = before.removeprefix(self._render(asked))
+        before, _, after = self._render([*_ASKED, Turn("assistant", _THOUGHT), *_ASKED]).partition(_THOUGHT)
+        lead = before.removeprefix(self._render(_ASKED))
         return lead if lead.isspace() else "", self.encode(after)
 
     def next_turn(self, text: str, images: int) -> str:
@@ -145,7 +168,7 @@ class Chat:
 
         A template would trim and rewrite a real thought, so it is shown a stand-in.
         """
-        earlier = [Turn("user", "?"), Turn("assistant", _THOUGHT)]
+        earlier = [*_ASKED, Turn("assistant", _THOUGHT)]
         return self._render([*earlier, Turn("user", text, images, (len(text),) * images)]).partition(_THOUGHT)[2]
 
     def _message(self, turn: Turn) -> Message:
@@ -159,9 +182,14 @@ class Chat:
         messages = list(map(self._message, turns))
         switch: Message = {} if self.thinking == "auto" else {"enable_thinking": self.thinking == "on"}
         switch |= {"tools": list(tools)} if tools else {}
+        render = partial(
+            self.tokenizer.apply_chat_template, chat_template=self._template, tokenize=False, add_generation_prompt=True
+        )
         try:
-            return self.tokenizer.apply_chat_template(
-                messages, chat_template=self._template, tokenize=False, add_generation_prompt=True, **switch
-            )
+            markup = render(messages, **switch)
+            # Some templates take parts from a user only, and would print another role's list as it is.
+            if markup.count(_PRINTED_PARTS) > sum(turn.text.count(_PRINTED_PARTS) for turn in turns):
+                markup = render(list(map(_with_plain_text, messages)), **switch)
+            return markup + f"{THINK_OPEN}\n" * self._adds_tag
         except TemplateError as error:
             raise InputError(f"The model's chat template refuses these turns: {first_line(error)}.") from error

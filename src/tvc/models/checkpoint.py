@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -23,8 +24,11 @@ FAMILIES = {
     "qwen3_5": "tvc.models.families.qwen3_vl:Qwen35",
     "qwen3_5_moe": "tvc.models.families.qwen3_vl:Qwen35",
     "glm4v": "tvc.models.families.glm4v:Glm4V",
+    "glm4v_moe": "tvc.models.families.glm4v:Glm4V",
+    "glm46v": "tvc.models.families.glm4v:Glm4V",
     "internvl": "tvc.models.families.internvl:InternVL",
     "gemma3": "tvc.models.families.gemma3:Gemma3",
+    "gemma4": "tvc.models.families.gemma4:Gemma4",
 }
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model"]
 _ADAPTER_FILE = "adapter_config.json"
@@ -65,22 +69,26 @@ class Checkpoint:
                     digest.update(content.read(_SAMPLE_BYTES))
         return f"local@{digest.hexdigest()[:16]}"
 
-    def fetch_weights(self) -> None:
-        index = self.folder / "model.safetensors.index.json"
-        files = set(json.loads(index.read_bytes())["weight_map"].values()) if index.exists() else {"model.safetensors"}
-        missing = sorted(file for file in files if not (self.folder / file).exists())
-        if missing and self.revision:
+    def fetch_weights(self, is_needed: Callable[[str], bool] = bool) -> list[Path]:
+        """The files that hold any weight whose name is needed."""
+        index, files = self.folder / "model.safetensors.index.json", ["model.safetensors"]
+        if index.exists():
+            files = sorted(
+                {file for name, file in json.loads(index.read_bytes())["weight_map"].items() if is_needed(name)}
+            )
+        if (missing := [file for file in files if not (self.folder / file).exists()]) and self.revision:
             try:
                 snapshot_download(self.name, revision=self.revision, allow_patterns=missing)
             except Exception as error:
                 raise _unreachable(self.name, error) from error
-        for file in sorted(files):
-            self._refuse_quantised(self.folder / file)
+        for file in files:
+            self._refuse_quantised(self.folder / file, is_needed)
+        return [self.folder / file for file in files]
 
-    def _refuse_quantised(self, file: Path) -> None:
+    def _refuse_quantised(self, file: Path, is_needed: Callable[[str], bool]) -> None:
         """`transformers` would widen such weights without their scales. It also reports a damaged file."""
         with suppress(OSError, SafetensorError), safe_open(file, "numpy") as weights:
-            for name in weights.keys():  # noqa: SIM118
+            for name in filter(is_needed, weights.keys()):
                 if name.endswith("weight") and weights.get_slice(name).get_dtype() not in ("BF16", "F16", "F32", "F64"):
                     raise _quantised(self.name)
 

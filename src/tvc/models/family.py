@@ -2,13 +2,13 @@
 
 import json
 import pkgutil
-import warnings
 from abc import ABC, abstractmethod
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -18,11 +18,14 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 from tvc.core.context import Context, Tokens, View
 from tvc.core.errors import InputError, first_line
+from tvc.core.images import scaled
+from tvc.core.thinking import THINK_CLOSE, THINK_OPEN
 from tvc.models.chat import Chat
 from tvc.models.checkpoint import FAMILIES, Checkpoint
 from tvc.models.language import check_supported
 from tvc.models.pooling import average_pool
 from tvc.models.trained import read_trained_defaults
+from tvc.models.weights import load_model, load_without_layers, unloadable
 from tvc.options import Switch
 
 # cuDNN's attention is left out: it plans anew for every length.
@@ -71,6 +74,13 @@ class Vision(NamedTuple):
     connector: torch.nn.Module  # trained
 
 
+class PackedTokens(NamedTuple):
+    ids: torch.Tensor  # [T], with 0 for an image cell
+    positions: torch.Tensor  # [T, 3]
+    is_cell: torch.Tensor  # [T]
+    further_maps: list[torch.Tensor]  # of the cells' features
+
+
 class Family(ABC):
     image_markup: str  # what the chat template writes for an image
     image_margin = ""  # text on both sides of an image, which is tokenised with its neighbours
@@ -78,6 +88,10 @@ class Family(ABC):
     enlarges = False  # whether, without a budget, an image gets more tiles than its pixels fill
     fits_float16 = True  # whether its activations do
     tile_tokens = 256  # of a coarse first view, and of a crop
+    features_travel: Literal["in the prompt", "as an image"] | None = "in the prompt"  # to vLLM
+    logit_cap: float | None = None
+    least_tokens: int | None = None  # of an image, where a family can enlarge one to that
+    think_tags = (THINK_OPEN, THINK_CLOSE)  # as its vocabulary spells them
     image_token_id: int
     placeholder_ids: tuple[int, ...]  # stand for features, so they are never sampled
 
@@ -87,11 +101,11 @@ class Family(ABC):
         self.text_config = self.config.get_text_config()
         check_supported(self.text_config)
         self.context_length: int = self.text_config.max_position_embeddings
-        self.chat = Chat(checkpoint.folder)
+        self.chat = Chat(checkpoint.folder, self.think_tags)
         self.trained = read_trained_defaults(checkpoint.adapter or checkpoint.folder)
         self.image_token_id = self.config.image_token_id
         if self.image_token_id >= len(self.chat.tokenizer):  # without its files, a tokenizer is nearly empty
-            raise _unloadable(checkpoint, "its tokenizer.json is missing, or is another model's")
+            raise unloadable(checkpoint, "its tokenizer.json is missing, or is another model's")
         self.placeholder_ids = (self.image_token_id,)
         settings_file = checkpoint.folder / "generation_config.json"
         self._generation = json.loads(settings_file.read_bytes()) if settings_file.exists() else {}
@@ -137,9 +151,9 @@ class Family(ABC):
         cells = average_pool(features.view(grid.tiles, grid.height, grid.width, -1), kernel).flatten(0, 2)
         return cells[list(view.cells)] if view.cells else cells
 
-    def decoder_inputs(self, positions: torch.Tensor, is_cell: torch.Tensor, added: list[torch.Tensor]) -> Any:
-        """Keywords for the stock language model. `added` are the features' further maps."""
-        return {"position_ids": positions[None, :, 0]}
+    def decoder_inputs(self, decoder: Any, tokens: PackedTokens) -> dict[str, Any]:
+        """Keywords for the stock language model."""
+        return {"position_ids": tokens.positions[None, :, 0]}
 
     def positions(self, ids: Tokens, grid: Grid) -> np.ndarray:
         """[len(ids), axes] rotary positions of an image's tokens, counted from its first marker."""
@@ -160,6 +174,24 @@ class Family(ABC):
         grid, kernel = self.plan(view)
         return replace(grid.pooled(kernel), selected=view.cells)
 
+    def processor_settings(self, view: View) -> dict[str, Any] | None:
+        """Those with which the stock processor makes this very view of the picture, if there are any."""
+        return {} if self.plan(view) == (self.native_grid(view.picture.size, None), 1) else None
+
+    def size_within(self, size: tuple[int, int], budget: int) -> tuple[int, int] | None:
+        """The most pixels with which the stock processor stays within the budget."""
+
+        def is_over(side: int) -> bool:
+            return self.native_grid(scaled(size, side), None).cells > budget
+
+        side = bisect_left(range(1, max(size)), True, key=is_over) if is_over(max(size)) else max(size)
+        return scaled(size, side) if side and not is_over(side) else None
+
+    @property
+    def feature_width(self) -> int:
+        further_maps = getattr(self.config.vision_config, "deepstack_visual_indexes", ())
+        return self.text_config.hidden_size * (1 + len(further_maps))
+
     def image_ids(self, view: View) -> Tokens:
         return self.chat.encode(self.markup(self.grid(view)))
 
@@ -178,26 +210,11 @@ class Family(ABC):
 
     def load_weights(self, dtype: torch.dtype | str) -> Any:
         """The `transformers` model, on the CPU."""
-        self.checkpoint.fetch_weights()
-        try:
-            loaded: Any = AutoModelForImageTextToText.from_pretrained(
-                self.checkpoint.folder, dtype=dtype, output_loading_info=True
-            )
-        except Exception as error:
-            raise _unloadable(self.checkpoint, first_line(error)) from error
-        model, report = loaded
-        if missing := sorted(report["missing_keys"]):  # transformers would fill these in at random
-            raise _unloadable(self.checkpoint, f"{len(missing)} weights are missing, such as {missing[0]}")
-        if adapter := self.checkpoint.adapter:
-            from peft import PeftModel
+        return load_model(self.checkpoint, dtype)
 
-            try:
-                with warnings.catch_warnings():
-                    warnings.filterwarnings("error", ".*missing adapter keys")
-                    model = PeftModel.from_pretrained(model, adapter, torch_device="cpu").merge_and_unload()
-            except Exception as error:
-                raise InputError(f"Cannot apply the adapter in {adapter}: {first_line(error)[:200]}.") from error
-        return model.requires_grad_(False)
+    def load_without_layers(self) -> Any:
+        """The same with only its vision tower and its embeddings."""
+        return load_without_layers(self.checkpoint, deepcopy(self.config))
 
     def published_sampling(self) -> dict[str, Any]:
         """For a thinking model, which loops when decoded greedily: its own settings, if they really sample."""
@@ -233,8 +250,4 @@ def open_family(checkpoint: Checkpoint, thinking: Switch = "auto") -> Family:
     except InputError:
         raise
     except Exception as error:
-        raise _unloadable(checkpoint, first_line(error)) from error
-
-
-def _unloadable(checkpoint: Checkpoint, cause: str) -> InputError:
-    return InputError(f"Cannot load model {checkpoint.name!r}: {cause}; check that its files are complete.")
+        raise unloadable(checkpoint, first_line(error)) from error

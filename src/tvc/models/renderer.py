@@ -76,6 +76,7 @@ class Renderer:
             question=problem.question,
             boxes=problem.boxes,
             tile_tokens=self.tile_tokens,
+            looks=len(trace.looks),
             **measured,
         )
 

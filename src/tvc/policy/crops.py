@@ -69,7 +69,7 @@ class Anywhere(Crops):
     """At random, but the same for the same problem."""
 
     def windows(self, scene: Scene) -> Iterator[Window]:
-        chance = Random(repr((scene.question, scene.sizes, scene.text)))
+        chance = Random(repr((scene.question, scene.sizes, scene.looks)))
         while True:
             rows, columns = _shape(scene.sizes[image := chance.randrange(len(scene.sizes))])
             yield image, chance.randint(0, HEAT_SIDE - rows), chance.randint(0, HEAT_SIDE - columns)

@@ -38,6 +38,7 @@ class Scene:
     question: str = ""
     boxes: Sequence[LookView] = ()  # where the problem says that its answer stands
     tile_tokens: int | None = None  # the budget of one tile of this model
+    looks: int = 0  # so far
 
 
 class Selector:

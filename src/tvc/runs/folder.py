@@ -83,6 +83,11 @@ class RunFolder:
         """Record the settings that may change from one invocation to the next."""
         self.write_json(SETTINGS_FILE, self._settings | details)
 
+    def note(self, **facts: Any) -> None:
+        """Add to what is recorded."""
+        self._settings |= facts
+        self.write_json(SETTINGS_FILE, read_settings(self.path) | facts)
+
     def write_json(self, name: str, content: Record) -> None:
         with replacing(self.path / name) as file:
             json.dump(content, file, indent=2)

@@ -211,6 +211,8 @@ class Runner:
 
         if self.count_missing(tasks, ids):  # otherwise the weights need not even be loaded
             engine = None if cluster else model.engine
+            if engine:
+                self.folder.note(context=model.context_length)  # what the free memory allowed
             with self.pending(tasks, ids) as pending:
                 if cluster:
                     cluster.run(

@@ -31,8 +31,9 @@ def create_api(service: Service) -> FastAPI:
     card["max_model_len"] = service.model.context_length
 
     @api.get("/health")
-    async def health() -> Record:
-        return {"status": "ok"}
+    async def health() -> Response:
+        is_lost = service.dispatcher.has_lost_device
+        return JSONResponse({"status": "the GPU has failed; restart" if is_lost else "ok"}, 503 if is_lost else 200)
 
     @api.get("/metrics")
     async def metrics() -> Response:

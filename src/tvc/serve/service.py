@@ -67,7 +67,8 @@ class Service:
             raise InputError(f"n is {count} but the server holds {self.capacity} sequences at once; lower it.")
         model = self.model if thinking is None else self.model.with_thinking(thinking)
         settings = model.settle(self.defaults | options)
-        if settings.temperature and "seed" not in options and not settings.seed:  # without a seed, a new draw
+        may_sample = settings.temperature or settings.thinking_by_itself().temperature
+        if may_sample and "seed" not in options and not settings.seed:  # without a seed, a new draw
             settings = replace(settings, seed=secrets.randbits(63))
         return Order(model.renderer(problem, settings, chosen), chosen, count, stops)
 

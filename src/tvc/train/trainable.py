@@ -13,7 +13,7 @@ from tvc.core.context import Context
 from tvc.core.images import Picture
 from tvc.models.family import Family, Grid
 from tvc.models.flat import flatten
-from tvc.models.packed import attend_one, open_to_mixers, run_packed
+from tvc.models.packed import AttentionLayer, attend_one, open_to_mixers, run_packed
 from tvc.train.loss import token_losses
 
 
@@ -48,10 +48,10 @@ class Pack:
         self.targets = torch.tensor(rows, dtype=torch.int64)
 
     def attend(
-        self, layer: int, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float, window: int | None
+        self, layer: AttentionLayer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     ) -> torch.Tensor:
         each = zip(*(tensor.split(self._lengths, 1) for tensor in (query, key, value)), self._blocks, strict=True)
-        return torch.cat([attend_one(q, k, v, scale, window, blocks) for q, k, v, blocks in each])
+        return torch.cat([attend_one(layer, *own) for own in each])
 
     def recur(self, layer: Callable[[torch.Tensor, Any], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
         return torch.cat([layer(own, None) for own in hidden.split(self._lengths, 1)], 1)
@@ -79,7 +79,7 @@ class TrainableModel(torch.nn.Module):
         for layer in self.decoder.layers:
             layer.gradient_checkpointing = recompute
         states = run_packed(family, self.decoder, ids, positions, features, pack)
-        total, each = token_losses(states[targets - 1], self.head.weight, ids[targets])
+        total, each = token_losses(states[targets - 1], self.head.weight, ids[targets], family.logit_cap)
         if not features:  # every process must give every weight a gradient
             total = total + 0 * sum(weight.flatten()[0] for weight in self.connector.parameters())
         return total, each

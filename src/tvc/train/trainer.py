@@ -101,6 +101,6 @@ def _count_supervised(samples: Sequence[Sample]) -> int:
 
 def _activation_bytes(config: Any, dtype: torch.dtype) -> int:
     """Roughly what the backward pass keeps for one token."""
-    inner = getattr(config, "moe_intermediate_size", 0) * getattr(config, "num_experts_per_tok", 0)
+    inner = (getattr(config, "moe_intermediate_size", 0) or 0) * getattr(config, "num_experts_per_tok", 0)
     in_layer = 16 * config.hidden_size + 4 * (inner or config.intermediate_size)
     return config.num_hidden_layers * in_layer * dtype.itemsize

@@ -85,7 +85,7 @@ def export(
         model = adapted.merge_and_unload()
     text_config = model.config.get_text_config()
     text_config.max_position_embeddings = max(text_config.max_position_embeddings, longest)
-    for config in (model.config, *(getattr(model.config, name) for name in model.config.sub_configs)):
+    for config in filter(None, (model.config, *(getattr(model.config, name) for name in model.config.sub_configs))):
         config.dtype = dtype
     model.save_pretrained(folder, max_shard_size="5GB")
     source = family.checkpoint.folder

@@ -128,6 +128,8 @@ def _discard_weight(layer: torch.nn.Linear) -> None:
 class PackedLinear(torch.nn.Module):
     """Stands in for a stock `Linear`, at half the memory of float32 weights. A text-only job never packs it."""
 
+    weight = torch.empty(0)  # some models ask it for the precision of their inputs
+
     def __init__(self, pack_later: Callable[[], PackedProjection]) -> None:
         super().__init__()
         self._projection = cache(pack_later)
@@ -242,5 +244,5 @@ class CpuKernels:
     def paged_cache(self, shape: AttentionShape, pages: int) -> CpuCache:
         return CpuCache(shape, pages, self._threads)
 
-    def spare_bytes(self) -> int:
+    def spare_bytes(self, config: Any) -> int:
         return psutil.virtual_memory().available // 2

@@ -33,7 +33,9 @@ class GraphedDecode:
         self._inputs = self._padding.repeat(max_batch, 1).to(device)
         self._page_table = torch.zeros(max_batch, pages_for(context_length), dtype=torch.int32, device=device)
         self._replays: dict[int, Callable[[], Output]] = {}
-        self._memory = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._logits: torch.Tensor | None = None
+        if device.type == "cuda":  # graphs share their memory only if they are captured on one stream
+            self._memory, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def takes(self, batch: Batch) -> bool:
         return len(batch.token_ids) <= self._sizes[-1] and batch.output_rows is None and not batch.image_cells
@@ -74,10 +76,13 @@ class GraphedDecode:
         if self._device.type != "cuda":
             return lambda: self._step(size)
         # Kernels compile on first use, which a capture cannot hold. Running a step twice writes the same cache.
-        self._step(size)
+        logits, _ = self._step(size)
+        if self._logits is None:  # one buffer for all sizes
+            self._logits = logits.new_empty(self._sizes[-1], logits.shape[1])
         graph = torch.cuda.CUDAGraph()
         with self._capture(graph), torch.inference_mode():
-            output = self._step(size)
+            logits, queries = self._step(size)
+            output = self._logits[:size].copy_(logits), queries
 
         def replay() -> Output:
             graph.replay()
@@ -88,10 +93,10 @@ class GraphedDecode:
     @contextmanager
     def _capture(self, graph: torch.cuda.CUDAGraph) -> Iterator[None]:
         """Collecting a dead engine's graphs would spoil the capture, and inference mode would spoil a user's own."""
-        stream, collecting = torch.cuda.Stream(self._device), gc.isenabled()
+        collecting = gc.isenabled()
         gc.disable()
         try:
-            with torch.inference_mode(False), torch.cuda.graph(graph, self._memory, stream, "thread_local"):
+            with torch.inference_mode(False), torch.cuda.graph(graph, self._memory, self._stream, "thread_local"):
                 yield
         finally:
             if collecting:

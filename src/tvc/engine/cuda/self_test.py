@@ -16,16 +16,14 @@ _TOLERANCE = 0.08  # of the logits' norm; bfloat16 alone is off by a quarter of 
 @torch.inference_mode()
 def check_kernels(kernels: Kernels, shape: AttentionShape) -> None:
     """Raises unless a prefill, a capture and a replay all agree."""
-    device, width = kernels.device, shape.heads * shape.head_dim
-    heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads}
+    heads = {"num_attention_heads": shape.heads, "num_key_value_heads": shape.kv_heads, "head_dim": shape.head_dim}
+    device, width = kernels.device, 16 * shape.heads
     sizes = {"hidden_size": width, "intermediate_size": 256, "num_hidden_layers": 1, "vocab_size": 64}
     config = LlamaConfig.from_dict(heads | sizes | {"initializer_range": width**-0.5})
-    with torch.random.fork_rng([device] * (device.type == "cuda")), device:
-        torch.manual_seed(0)
-        model, ids = (
-            AutoModelForCausalLM.from_config(config, dtype=kernels.dtype, attn_implementation="eager"),
-            torch.randint(64, (_TOKENS,)),
-        )
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(0)
+        model = AutoModelForCausalLM.from_config(config, dtype=kernels.dtype, attn_implementation="eager").to(device)
+        ids = torch.randint(64, (_TOKENS,)).to(device)
     expected = model(ids[None]).logits[0].float()
     decoder = FusedDecoder(model, [0] * (shape.head_dim // 2), kernels)
     cache = decoder.paged_cache(AttentionShape(1, shape.heads, shape.kv_heads, shape.head_dim), _PAGES + 1)

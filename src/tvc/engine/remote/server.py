@@ -1,7 +1,6 @@
 """Speaking to a model's server, and learning what kind it is."""
 
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -36,10 +35,14 @@ class Server:
             return status not in _NO_SUCH_ROUTE
         return False
 
-    def accepts(self, path: str, body: Record) -> bool:
-        with suppress(openai.APIError):
-            return any(chunk.get("choices") for chunk in self._client.post(path, body))
-        return False
+    def answer_to(self, path: str, body: Record) -> list[Record]:
+        """Nothing if it is refused. An outage must not pass for a refusal."""
+        try:
+            return [chunk for chunk in self._client.post(path, body) if chunk.get("choices")]
+        except openai.APIError as error:
+            if isinstance(error, openai.APIConnectionError) or getattr(error, "status_code", 0) in (429, 502, 503, 504):
+                raise self.explain(error) from error
+            return []
 
     def explain(self, error: Exception) -> Exception:
         """A refusal is about one request. Anything else would befall the next one too."""

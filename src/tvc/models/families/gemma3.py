@@ -15,6 +15,7 @@ class Gemma3(Family):
     image_margin = "\n\n"
     cells_see_ahead = True
     fits_float16 = False
+    features_travel = None  # vLLM would not know which tokens see one another
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         super().__init__(checkpoint)

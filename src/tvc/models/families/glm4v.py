@@ -1,4 +1,4 @@
-"""GLM-4.1V: Qwen2-VL's grid and positions, on a language model of another shape."""
+"""GLM-4.1V to 4.6V: Qwen2-VL's grid and positions, on a language model of another shape."""
 
 import torch
 from transformers.models.glm4v.image_processing_pil_glm4v import Glm4vImageProcessorPil

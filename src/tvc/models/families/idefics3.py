@@ -11,6 +11,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
     get_resize_output_image_size,
 )
 
+from tvc.core.context import View
 from tvc.core.images import strips
 from tvc.models import lanczos
 from tvc.models.checkpoint import Checkpoint
@@ -67,8 +68,7 @@ class Idefics3(Family):
         return Vision(model.model.vision_model, model.model.connector)
 
     def preprocess(self, image: Image.Image, grid: Grid) -> torch.Tensor:
-        tiles_across = max(grid.tile_rows, grid.tile_columns)
-        settings = {"size": self._scaled_to(tiles_across)} if tiles_across else {"do_image_splitting": False}
+        settings = self._settings_for(grid)
         planes = np.empty((3, image.height, image.width), np.uint8)  # the processor would make three copies
         for top, strip in strips(image):
             planes[:, top : top + strip.height] = np.asarray(strip).transpose(2, 0, 1)
@@ -81,6 +81,14 @@ class Idefics3(Family):
         weight = next(convolution.parameters())
         with convolution.register_forward_pre_hook(lambda _, given: given[0].to(weight)):
             return by_tile(lambda tiles: encoder(tiles).last_hidden_state, pixels.to(weight.device))
+
+    def processor_settings(self, view: View) -> dict[str, Any] | None:
+        (grid, kernel), usual = self.plan(view), super().processor_settings(view)
+        return self._settings_for(grid) if usual is None and kernel == 1 else usual
+
+    def _settings_for(self, grid: Grid) -> dict[str, Any]:
+        tiles_across = max(grid.tile_rows, grid.tile_columns)
+        return {"size": self._scaled_to(tiles_across)} if tiles_across else {"do_image_splitting": False}
 
     def _scaled_to(self, tiles_across: int) -> dict[str, int]:
         return {"longest_edge": min(tiles_across * self._tile_pixels, self._processor.size["longest_edge"])}

@@ -11,13 +11,15 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from tvc.core.context import Tokens
 from tvc.models.checkpoint import Checkpoint
-from tvc.models.family import ATTENTION_BACKENDS, Family, Grid, Vision
+from tvc.models.family import ATTENTION_BACKENDS, Family, Grid, PackedTokens, Vision
 
 _MAX_ASPECT = 200  # the processor refuses thinner images; here they are widened
 
 
 class Qwen2VL(Family):
     image_markup = "<|vision_start|><|image_pad|><|vision_end|>"
+    features_travel = "as an image"  # with its grid, from which its positions follow
+    least_tokens = 0
     _processor_class: Any = Qwen2VLImageProcessorPil
     _frames = 1  # over which the processor counts its limits on pixels
 
@@ -35,7 +37,7 @@ class Qwen2VL(Family):
         cell, limits = self._cell_pixels, self._processor.size
         budget = max_tokens or limits["longest_edge"] // self._frames // cell**2
         width, height = (max(side, -(-max(size) // _MAX_ASPECT)) for side in size)
-        least = min(limits["shortest_edge"] // self._frames, budget * cell**2)
+        least = min(max(limits["shortest_edge"] // self._frames, (self.least_tokens or 0) * cell**2), budget * cell**2)
         rows, columns = (side // cell for side in smart_resize(height, width, cell, least, budget * cell**2))
         # Rounding the short side up to whole cells can overspend the budget; the long side gives way.
         if rows >= columns:
@@ -43,6 +45,12 @@ class Qwen2VL(Family):
             return Grid(min(rows, budget // columns), columns)
         rows = min(rows, int(budget**0.5))
         return Grid(rows, min(columns, budget // rows))
+
+    def size_within(self, size: tuple[int, int], budget: int) -> tuple[int, int] | None:
+        """The very pixels that the encoder would get here, unless the processor would enlarge them again."""
+        grid = self.native_grid(size, budget)
+        exact = (grid.width * self._cell_pixels, grid.height * self._cell_pixels)
+        return exact if self.native_grid(exact, None) == grid else super().size_within(size, budget)
 
     def markup(self, grid: Grid) -> str:
         cell = self.chat.tokenizer.convert_ids_to_tokens(self.image_token_id)
@@ -80,8 +88,8 @@ class Qwen2VL(Family):
     def connect(self, connector: Any, encoded: torch.Tensor) -> torch.Tensor:
         return torch.cat([merger(cells.flatten(0, 1)) for merger, cells in zip(connector, encoded, strict=True)], 1)
 
-    def decoder_inputs(self, positions: torch.Tensor, is_cell: torch.Tensor, added: list[torch.Tensor]) -> Any:
-        return {"position_ids": positions.T[:, None]}
+    def decoder_inputs(self, decoder: Any, tokens: PackedTokens) -> dict[str, Any]:
+        return {"position_ids": tokens.positions.T[:, None]}
 
     def positions(self, ids: Tokens, grid: Grid) -> np.ndarray:
         """The cell in row r and column c is at (1, 1 + r, 1 + c); text resumes after the longer side."""

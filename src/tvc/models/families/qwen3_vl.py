@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tvc.models.families.qwen2_vl import Qwen2VL
-from tvc.models.family import Vision
+from tvc.models.family import PackedTokens, Vision
 
 
 class Qwen35(Qwen2VL):
@@ -24,6 +24,6 @@ class Qwen3VL(Qwen35):
         encoder.deepstack_merger_list = torch.nn.ModuleList(self._by_cell() for _ in mergers)
         return Vision(encoder, torch.nn.ModuleList([*connector.children(), *mergers]))
 
-    def decoder_inputs(self, positions: torch.Tensor, is_cell: torch.Tensor, added: list[torch.Tensor]) -> Any:
-        deepstack = {"visual_pos_masks": is_cell[None], "deepstack_visual_embeds": added}
-        return super().decoder_inputs(positions, is_cell, added) | deepstack
+    def decoder_inputs(self, decoder: Any, tokens: PackedTokens) -> dict[str, Any]:
+        deepstack = {"visual_pos_masks": tokens.is_cell[None], "deepstack_visual_embeds": tokens.further_maps}
+        return super().decoder_inputs(decoder, tokens) | deepstack
