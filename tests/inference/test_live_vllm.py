@@ -5,12 +5,14 @@ from pathlib import Path
 
 import openai
 import pytest
+from PIL import Image
 
 import tvc
 
 URL = os.environ.get("TVC_TEST_VLLM")
 pytestmark = pytest.mark.skipif(not URL, reason="needs a live vLLM; see `make test-vllm`")
-CHART = Path(__file__).parents[2] / "examples/chart.png"
+CHART = Image.open(Path(__file__).parents[2] / "examples/chart.png")
+CHART = CHART.crop((0, 0, CHART.width, CHART.width // 4))  # few tiles, for a server on a CPU
 
 
 @pytest.fixture(scope="module")
@@ -23,9 +25,9 @@ def models():
     "policy",
     [
         "none",
-        "none,budget=320",
+        "none,budget={other}",
         "paper",
-        "paper,budget=320",
+        "paper,budget={other}",
         "paper,place=append",
         "paper,pool=1",
         "paper,place=append,pool=1",
@@ -36,9 +38,15 @@ def models():
 )
 def test_the_tokens_are_the_local_engines(models, policy):
     there, here = models
-    if tvc.Policy(policy).can_look and tvc.Policy(policy).pool > 1 and "features" not in there.identity["device"]:
+    takes_features = "features" in there.identity["device"]
+    policy = policy.format(other=here.family.tile_tokens * 5 if here.family.enlarges else 40)
+    if tvc.Policy(policy).can_look and tvc.Policy(policy).pool > 1 and not takes_features:
         pytest.skip("this server takes no features")
     settings = {"policy": policy, "max_image_tokens": here.family.tile_tokens, "max_new_tokens": 90}
+    if here.family.enlarges and not takes_features:
+        if "budget" in policy or "fixed" in policy:
+            pytest.skip("this server tiles every image in its own way")
+        del settings["max_image_tokens"]
     remote, local = (each.ask(CHART, "Describe the chart in detail.", **settings) for each in (there, here))
     assert remote.token_ids == local.token_ids
     assert [look.image_tokens for look in remote.looks] == [look.image_tokens for look in local.looks]

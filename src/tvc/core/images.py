@@ -23,8 +23,8 @@ MAX_PIXELS = 128_000_000
 MAX_FILE_BYTES = 512 * 2**20
 # An allow-list, because Pillow hands some other formats (EPS) to external programs.
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "PPM")
-_LARGE_PIXELS, _LARGE_IMAGE = 16_000_000, threading.RLock()
-_STRIP_ROWS = 256
+LARGE_PIXELS, _LARGE_IMAGE = 16_000_000, threading.RLock()
+_STRIP_PIXELS = 2**18  # each thread's heap keeps a few strips for good
 _SUBFILE_TYPE = 254  # a TIFF's tag, whose lowest bit marks a thumbnail
 
 # Smaller blocks come from a thread's own heap, which keeps them: each thread would hold on to its largest image.
@@ -98,14 +98,22 @@ ImageSource = str | os.PathLike[str] | bytes | Image.Image | Picture
 @contextmanager
 def room_for(size: tuple[int, int]) -> Iterator[None]:
     """Large images are decoded one at a time, so that many requests at once cannot fill the memory."""
-    with _LARGE_IMAGE if size[0] * size[1] > _LARGE_PIXELS else nullcontext():
+    with _LARGE_IMAGE if size[0] * size[1] > LARGE_PIXELS else nullcontext():
         yield
 
 
 def strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
     """(its top row, a strip), so that a large image is read without a copy of the whole."""
-    for top in range(0, image.height, _STRIP_ROWS):
-        yield top, image.crop((0, top, image.width, min(top + _STRIP_ROWS, image.height)))
+    rows = max(1, _STRIP_PIXELS // image.width)
+    for top in range(0, image.height, rows):
+        yield top, image.crop((0, top, image.width, min(top + rows, image.height)))
+
+
+def _by_strips(image: Image.Image, mode: str, change: Callable[[Image.Image], Image.Image]) -> Image.Image:
+    changed = Image.new(mode, image.size)
+    for top, strip in strips(image):
+        changed.paste(change(strip), (0, top))
+    return changed
 
 
 def load_picture(
@@ -237,15 +245,26 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     """Scale deep greys, which Pillow's own conversion would clip to white."""
     if not image.mode.startswith(("I", "F")):
         return image
-    values = np.nan_to_num(np.asarray(image, dtype=np.float32))
-    darkest, brightest = min(float(values.min()), 0), float(values.max())
+
+    def values(strip: Image.Image) -> np.ndarray:
+        return np.nan_to_num(np.asarray(strip, dtype=np.float32))
+
+    extremes = [float(extreme(values(strip))) for _, strip in strips(image) for extreme in (np.min, np.max)]
+    darkest, brightest = min(*extremes, 0), max(extremes)
     white = next((level for level in (1, 255, 65535) if brightest <= level), brightest)
-    return Image.fromarray(np.rint((values - darkest) * (255 / (white - darkest))).astype(np.uint8))
+    scale = 255 / (white - darkest)
+    return _by_strips(
+        image, "L", lambda strip: Image.fromarray(np.rint((values(strip) - darkest) * scale).astype("u1"))
+    )
 
 
 def _on_white(image: Image.Image) -> Image.Image:
     if image.has_transparency_data:
-        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+        image = _by_strips(
+            image,
+            "RGB",
+            lambda strip: Image.alpha_composite(Image.new("RGBA", strip.size, "white"), strip.convert("RGBA")),
+        )
     plain = image._new((image if image.mode == "RGB" else image.convert("RGB")).im)  # no copy, and no file behind it
     plain.info = {}
     return plain

@@ -2,7 +2,7 @@
 
 import re
 from contextlib import suppress
-from datetime import date
+from datetime import date, timedelta
 from functools import lru_cache
 
 from dateutil.parser import parse
@@ -14,10 +14,13 @@ DATE = re.compile(
     rf"|{_DAY}(?: of)?[-/ ]?{_MONTH},?[-/ ]?{_YEAR}|{_MONTH}[-/ ]?{_DAY},?[-/ ]{_YEAR})(?![\d/-]|\.\d)",
     re.IGNORECASE,
 )
+_SERIAL, _SERIAL_ZERO = re.compile(r"[2-5]\d{4}(?:\.0)?"), date(1899, 12, 30)  # how a spreadsheet counts days
 
 
 def is_date(gold: str, reply: str) -> bool:
-    """20180428 is a number, unless the reply takes it for a date."""
+    """20180428 is a number, unless the reply takes it for a date. So is 43218, unless the reply names that very day."""
+    if _SERIAL.fullmatch(gold):
+        return any(_readings(gold)[0] in _readings(match[0]) for match in DATE.finditer(reply))
     return bool(DATE.fullmatch(gold) or (re.fullmatch(r"(?:19|20)\d{6}", gold) and DATE.search(reply)))
 
 
@@ -36,6 +39,8 @@ def same_date(gold: str, reply: str) -> bool | None:
 @lru_cache(maxsize=4096)
 def _readings(text: str) -> tuple[date | None, ...]:
     """With the day first, the month first and the year first."""
+    if _SERIAL.fullmatch(text):
+        text = (_SERIAL_ZERO + timedelta(int(float(text)))).isoformat()
     is_iso = bool(re.match(r"\d{4}", text))
     readings: list[date | None] = []
     for order in ({"dayfirst": not is_iso}, {}, {"yearfirst": True}):

@@ -1,7 +1,8 @@
 """vLLM. How it was started decides which of its routes can carry a context."""
 
+import logging
 from collections.abc import Generator
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache, partial
 
 import torch
 from PIL import Image
@@ -21,6 +22,9 @@ from tvc.models.flat import flatten
 
 _IDS, _CHAT, _TEXT = "/inference/v1/generate", "/v1/chat/completions", "/v1/completions"
 _STREAMED = {"stream": True, "stream_options": {"include_usage": True, "continuous_usage_stats": True}}
+_TOKENISED_ANEW = (
+    "vLLM split the text before a look into other tokens than were written; --enable-scale-out keeps them."
+)
 _BLIND = "This vLLM ignores images that come in mid-reply; upgrade it to 0.28 or later."
 
 
@@ -29,6 +33,7 @@ class Vllm:
         """Raises if the server drops images."""
         self._server, self._family, self._tower = server, family, Tower(family)
         self._rendered = lru_cache(maxsize=16)(self._render)
+        self._tell_of_new_tokens = cache(partial(logging.getLogger("tvc").warning, _TOKENISED_ANEW))  # once
         self._takes_ids = server.has_route(server.root + _IDS)
         if self._takes_ids:
             self._check_reads_images()
@@ -47,15 +52,19 @@ class Vllm:
         """Pixels wherever the server's processor can make the views of them, and else features."""
         family, views = self._family, views_of(context)
         settings = [family.processor_settings(view) for view in views]
-        if all(each is not None and each == settings[0] for each in settings):
+        shared = next(iter(settings), {})
+        if shared is not None and all(each == shared for each in settings) and (not shared or self._takes_settings):
             urls = [self._server.image_url(view.picture) for view in views]
-            if self._takes_ids and not any(settings):
+            if self._takes_ids and not shared:
                 parts = [{"type": "image_url", "url": url} for url in urls]
                 return _IDS, {"token_ids": unexpanded(family, context)} | ({"content_parts": parts} if parts else {})
             images = ({"type": "image_url", "image_url": {"url": url}} for url in urls)
-            return _CHAT, as_one_message(family, context, images) | {"mm_processor_kwargs": next(iter(settings), {})}
+            return _CHAT, as_one_message(family, context, images) | ({"mm_processor_kwargs": shared} if shared else {})
         if not self.takes_features:
-            raise InputError("These images need different tilings, but vLLM takes one; give --enable-prompt-embeds.")
+            raise InputError(
+                "vLLM would tile these images in its own way, past their budget; start it with --enable-prompt-embeds "
+                "or, if all get the same tiles, with --trust-request-mm-kwargs."
+            )
         if family.features_travel == "in the prompt":
             return _TEXT, {"prompt_embeds": serialised(self._tower.embeddings(context))}
         if self._takes_ids:
@@ -101,6 +110,8 @@ class Vllm:
             sent = flatten(context, family).ids.tolist()
             controls = [[token for token in ids if token in family.chat.control_ids] for ids in (read, sent)]
             counted, expected, is_right = len(read), len(sent), controls[0] == controls[1]
+            if is_right and read != sent:
+                self._tell_of_new_tokens()
         else:
             return
         if not is_right:
@@ -121,8 +132,7 @@ class Vllm:
 
     def _chat_continues(self) -> bool:
         """Whether a small look comes back as the very tokens that were meant."""
-        family, view = self._family, View(load_picture(Image.new("RGB", (64, 64))), self._family.tile_tokens)
-        view = view if family.processor_settings(view) is not None else View(view.picture)
+        family, view = self._family, View(load_picture(Image.new("RGB", (256, 56))))  # thin, so it gets few tiles
         before, after = family.chat.opening([Turn("user", "Why?", 1)]).split(family.image_markup)
         context = (family.chat.encode(before), view, family.chat.encode(f"{after}So:"), view)
         read = [token for chunk in self._ask(*self._prompt(context)) for token in chunk.get("prompt_token_ids") or ()]
@@ -130,6 +140,11 @@ class Vllm:
         if read and read.count(family.image_token_id) <= len(views_of(context)) < sent.count(family.image_token_id):
             raise InputError(_BLIND)
         return read == sent
+
+    @cached_property
+    def _takes_settings(self) -> bool:
+        asked = {"messages": [{"role": "user", "content": "?"}], "mm_processor_kwargs": {"do_resize": True}}
+        return bool(self._ask(_CHAT, asked))
 
     def _takes_features(self) -> bool:
         family = self._family

@@ -12,7 +12,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import (
 )
 
 from tvc.core.context import View
-from tvc.core.images import strips
+from tvc.core.images import LARGE_PIXELS
 from tvc.models import lanczos
 from tvc.models.checkpoint import Checkpoint
 from tvc.models.family import Family, Grid, Vision, by_tile
@@ -69,9 +69,11 @@ class Idefics3(Family):
 
     def preprocess(self, image: Image.Image, grid: Grid) -> torch.Tensor:
         settings = self._settings_for(grid)
-        planes = np.empty((3, image.height, image.width), np.uint8)  # the processor would make three copies
-        for top, strip in strips(image):
-            planes[:, top : top + strip.height] = np.asarray(strip).transpose(2, 0, 1)
+        if image.width * image.height > LARGE_PIXELS:  # the same first step, without a copy of all the pixels
+            edge = settings.get("size", self._processor.size)["longest_edge"]
+            height, width = get_resize_output_image_size(np.broadcast_to(0, (3, image.height, image.width)), edge)
+            image, settings["do_resize"] = image.resize((width, height), self._processor.resample), False
+        planes = np.ascontiguousarray(np.asarray(image).transpose(2, 0, 1))
         inputs = self._processor(images=[[planes]], input_data_format="channels_first", return_tensors="pt", **settings)
         return inputs["pixel_values"][0]
 

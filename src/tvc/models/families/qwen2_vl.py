@@ -32,10 +32,12 @@ class Qwen2VL(Family):
             settings["size"] = {name: size.get(name) or limit for name, limit in limits.items()}
         self._processor: Any = self._processor_class.from_dict(settings)
         self._cell_pixels = self._processor.patch_size * self._processor.merge_size
+        self._most_tokens = self._processor.size["longest_edge"] // self._frames // self._cell_pixels**2
+        self.tile_tokens = min(self.tile_tokens, self._most_tokens)
 
     def native_grid(self, size: tuple[int, int], max_tokens: int | None) -> Grid:
         cell, limits = self._cell_pixels, self._processor.size
-        budget = max_tokens or limits["longest_edge"] // self._frames // cell**2
+        budget = max_tokens or self._most_tokens
         width, height = (max(side, -(-max(size) // _MAX_ASPECT)) for side in size)
         least = min(max(limits["shortest_edge"] // self._frames, (self.least_tokens or 0) * cell**2), budget * cell**2)
         rows, columns = (side // cell for side in smart_resize(height, width, cell, least, budget * cell**2))
