@@ -59,7 +59,8 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
 
     model = tvc.load(tmp_path / "model")
     looking, plain = model.ask_many([(tmp_path / "a.pdf", question) for question in ("Total?", "Name?")])
-    assert looking.text == "\nLet me see the image again: [page 2: 0 75 100 94]17"
+    assert looking.text == "\nLet me see the image again: [page 2: 0 75 100 94]\n17"
+    assert looking.looks[0].place == "prompt"
     assert [(view.image, view.box) for view in looking.looks[0].views] == [(1, (0, 0.75, 1, 0.94))]
     assert (looking.reply, plain.reply, plain.looks) == ("17", "Oak", [])
     with serving(model) as client:
@@ -67,7 +68,7 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
         file = {"type": "file", "file": {"file_data": data_url("application/pdf", (tmp_path / "a.pdf").read_bytes())}}
         message["content"].insert(0, file)
         reply = client.chat.completions.create(model="tiny", messages=[message]).choices[0].message
-    assert (reply.content.strip(), reply.reasoning) == ("17", looking.text[1:-2])
+    assert (reply.content.strip(), reply.reasoning) == ("17", looking.text.removesuffix("17"))
 
 
 def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answer_likeliest(folders, qwen, tmp_path):
@@ -120,3 +121,14 @@ def test_qwens_zoom_call_is_answered_as_a_tool_would(qwen, script, request, tmp_
     torch.testing.assert_close(logits_seen[tuple(ids)], expected, atol=2e-4, rtol=0)
     with pytest.raises(tvc.InputError, match="offers no tools"):
         qwen.ask(IMAGE, "Why?", policy="tool")
+
+
+def test_a_crop_that_follows_some_text_is_appended_so_that_the_text_stays(folders, tmp_path):
+    look = {"text_offset": 4, "image": 0, "box": [0, 0, 1, 0.5]}
+    traces, model = (
+        [{"question": "Why?", "image": IMAGE, "response": "Hmm. 17", "looks": [look]}],
+        str(folders["qwen2_vl"]),
+    )
+    assert "place=append,select=written" in train(traces, tmp_path / "usual", model=model, max_steps=1)["policy"]
+    with pytest.raises(tvc.InputError, match="use place=append"):
+        train(traces, tmp_path / "asked", model=model, policy="select=written,place=prompt")

@@ -53,7 +53,10 @@ def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Examp
 
 
 def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path | bytes, ...]) -> Example:
-    ours = "format_version" in row.cells
+    # `eval`'s results have looks too, but those are a model's, with a trigger, and their bridges stand in the text.
+    ours = "format_version" in row.cells or any(
+        "trigger" not in look for look in row.items("looks") if isinstance(look, dict)
+    )
     text = row.text(next((column for column in RESPONSE_COLUMNS if column in row.cells), "response"))
     response = (
         str(row.cells.get("response") or "")

@@ -8,7 +8,7 @@ from tvc.core.calls import may_become_place
 from tvc.core.reply import ReplyState
 from tvc.core.storage import Record
 from tvc.core.thinking import read_thinking
-from tvc.core.trace import Look, Segment, Trace, follow
+from tvc.core.trace import NEW_REPLY, Look, Segment, Trace, follow
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Engine
 from tvc.inference.reasoner import Event, Reasoner
@@ -67,7 +67,7 @@ class Choice:
 
     def write(self, engine: Engine, policy: Policy) -> Coroutine[None]:
         self._reasoner = Reasoner(engine, self._renderer, policy, self._index, self._hear)
-        self._names_place = Box() in policy.when
+        self._names_place, self._look_restarts = Box() in policy.when, policy.place in NEW_REPLY
         self._calls = StopFinder([policy.bridge_text] if any(each.is_models_call for each in policy.when) else [])
         self.trace = yield from self._reasoner.run()
         reasoning, content = self._state.finish()
@@ -92,6 +92,8 @@ class Choice:
             self._say(reasoning + said, "")
         else:
             said, bridge = self._calls.take_out(said)
+            if bridge and self._look_restarts:  # all before it was a draft
+                reasoning, self._held, said = reasoning + self._held + said, "", ""
             reasoning += bridge
             if self._place is not None:
                 self._place, said = (

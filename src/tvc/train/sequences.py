@@ -49,11 +49,13 @@ def as_trace(renderer: Renderer, example: Example, policy: Policy) -> Trace:
     chat, trace = renderer.family.chat, Trace()
     if any((look.image or 0) >= len(renderer.pictures) for look in example.looks if look.box):
         raise InputError("A look names a page that the images do not have; count pages from 0.")
+    if policy.place == "prompt" and any(look.text_offset for look in example.looks):
+        raise InputError("place=prompt starts a reply again, but here a look follows some text; use place=append.")
     texts = _between_looks(
         _within_thinking(example) if renderer.opens_thinking else example, policy if renderer.pictures else Policy()
     )
-    texts[0] = chat.around_reply[0] + texts[0]
     for index, text in enumerate(texts):
+        text = chat.around_reply[0] + text if not index or policy.place == "prompt" else text
         if index:
             views = policy.views(renderer.scene(trace))
             trace = trace.then(renderer.look(policy, trace, policy.when[0], views))
