@@ -3,7 +3,7 @@ BIN := .venv/bin
 PRODUCT := .venv/.product
 TOOLS := .venv/.tools
 
-.PHONY: install demo test test-gpu lint benchmark ablation
+.PHONY: install demo test test-gpu test-vllm lint benchmark ablation
 
 install: $(TOOLS)
 
@@ -29,6 +29,10 @@ test: install
 test-gpu: install
 	TVC_TEST_GPU=1 $(BIN)/pytest -q tests/engine/test_cuda_path.py tests/engine/test_gpu_jobs.py
 
+test-vllm: install
+	@test -n "$(URL)" || { echo "Name the server: make test-vllm URL=http://localhost:8000/v1"; exit 2; }
+	TVC_TEST_VLLM="$(URL)" $(BIN)/pytest -q tests/inference/test_live_vllm.py
+
 lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -39,4 +43,4 @@ benchmark: install
 	$(BIN)/python benchmarks/peers.py
 
 ablation: $(PRODUCT)
-	$(BIN)/python experiments/ablation.py
+	$(BIN)/python experiments/ablation.py $(ARGS)

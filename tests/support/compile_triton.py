@@ -8,7 +8,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 from tvc.engine.batch import Batch
-from tvc.engine.cuda import cache, kernels, launch
+from tvc.engine.cuda import cache, kernels
 from tvc.engine.kernels import AttentionShape
 
 _RUN = JITFunction.run
@@ -22,7 +22,7 @@ def most_shared_bytes(target):
             get_current_device=lambda: target.arch, get_current_stream=lambda _: 0, get_current_target=lambda: target
         )
     )
-    cache.generation = launch.generation = lambda _: target.arch // 10 if target.backend == "cuda" else 0
+    cache.is_hopper = lambda _: target.arch == 90
     device, rows = torch.device("cpu"), torch.zeros(3, 4608, dtype=torch.bfloat16)
     norm = torch.nn.RMSNorm(4608, dtype=rows.dtype)
     norm.variance_epsilon = 1e-6

@@ -4,7 +4,7 @@ import torch
 import triton
 
 from tvc.engine.batch import Batch, slots_of, upload
-from tvc.engine.cuda.launch import generation, launch
+from tvc.engine.cuda.launch import is_hopper, launch
 from tvc.engine.cuda.triton_kernels import attend_split, attend_tile, merge_splits, rotate_and_store
 from tvc.engine.kernels import Attention, AttentionShape
 from tvc.engine.pages import PAGE_TOKENS
@@ -21,7 +21,7 @@ class CudaCache:
         self._dim_block = max(16, triton.next_power_of_2(shape.head_dim))
         self._sizes = (shape.heads, shape.kv_heads, shape.head_dim, self._dim_block)
         self._group = shape.heads // shape.kv_heads
-        roomy = generation(device) == 9 and dtype.itemsize == 2  # the larger tiles need Hopper's shared memory
+        roomy = is_hopper(device) and dtype.itemsize == 2  # the larger tiles need Hopper's shared memory
         self._tile_rows = max(128 if roomy else 128 // dtype.itemsize, triton.next_power_of_2(self._group))
         self._prefill_tuning = {"KEY_BLOCK": 128 // dtype.itemsize, "num_warps": 8 if roomy else 4, "num_stages": 3}
         self._decode_tuning = {"KEY_BLOCK": (256 if roomy else 128) // dtype.itemsize, "num_warps": 4, "num_stages": 3}

@@ -1,17 +1,14 @@
 """Launching a Triton kernel."""
 
-from functools import cache
 from typing import Any
 
 import torch
 
 
-@cache
-def generation(device: torch.device) -> int:
-    """NVIDIA's: 9 is Hopper. An AMD card, and Triton's interpreter on a CPU, are 0."""
-    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
+def is_hopper(device: torch.device) -> bool:
+    """AMD's cards have a generation 9 too."""
+    return device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device)[0] == 9
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *inputs: Any, **settings: Any) -> None:
-    early = generation(inputs[0].device) >= 9
-    kernel[grid](*inputs, EARLY=early, **settings, **({"launch_pdl": True} if early else {}))
+    kernel[grid](*inputs, **settings)

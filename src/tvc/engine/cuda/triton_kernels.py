@@ -9,20 +9,10 @@ Names in capitals are fixed at compile time. `*_BLOCK` is a size rounded up to a
 
 import triton
 import triton.language as tl
-from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 
 @triton.jit
-def _await_inputs(EARLY: tl.constexpr):
-    """From Hopper on, a kernel can be launched while the one before it runs. It must touch no memory before this."""
-    if EARLY:
-        gdc_wait()
-        gdc_launch_dependents()
-
-
-@triton.jit
-def rms_norm(x, weight, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
-    _await_inputs(EARLY)
+def rms_norm(x, weight, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, BLOCK)
     inside = columns < WIDTH
     row = tl.load(x + start + columns, inside, other=0.0).to(tl.float32)
@@ -31,9 +21,8 @@ def rms_norm(x, weight, out, epsilon, WIDTH: tl.constexpr, BLOCK: tl.constexpr, 
 
 
 @triton.jit
-def silu_gate(fused, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr):
+def silu_gate(fused, out, WIDTH: tl.constexpr, BLOCK: tl.constexpr):
     """out[T, WIDTH] = silu(gate) * up, from fused[T, 2 * WIDTH]."""
-    _await_inputs(EARLY)
     token = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < WIDTH
@@ -56,10 +45,8 @@ def rotate_and_store(
     HEAD_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     """One program a token and KV head: its queries and its key turn in place; key and value go to the cache."""
-    _await_inputs(EARLY)
     token, kv_head = tl.program_id(0).to(tl.int64), tl.program_id(1).to(tl.int64)
     half: tl.constexpr = HEAD_DIM // 2
     group: tl.constexpr = HEADS // KV_HEADS
@@ -136,10 +123,8 @@ def attend_tile(
     ROW_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     """Prefill. One program a KV head and tile: (sequence, first row in qkv, index of that token, tokens)."""
-    _await_inputs(EARLY)
     tile, kv_head = tiles + 4 * (tl.program_id(0) // KV_HEADS), (tl.program_id(0) % KV_HEADS).to(tl.int64)
     sequence, first_row, start, count = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), tl.load(tile + 3)
     group: tl.constexpr = HEADS // KV_HEADS
@@ -172,10 +157,8 @@ def attend_split(
     GROUP_BLOCK: tl.constexpr,
     KEY_BLOCK: tl.constexpr,
     PAGE: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     """Decoding. One program a share of the length, KV head and sequence. The head's queries are one padded tile."""
-    _await_inputs(EARLY)
     split, kv_head, sequence = tl.program_id(0), tl.program_id(1).to(tl.int64), tl.program_id(2).to(tl.int64)
     group: tl.constexpr = HEADS // KV_HEADS
     rows, dims, splits = tl.arange(0, GROUP_BLOCK), tl.arange(0, DIM_BLOCK)[None, :], tl.num_programs(0)
@@ -200,10 +183,8 @@ def merge_splits(
     HEAD_DIM: tl.constexpr,
     DIM_BLOCK: tl.constexpr,
     SPLIT_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
 ):
     """One program a sequence and head. Padding, which has no keys, gives zeros."""
-    _await_inputs(EARLY)
     row, each, dims = tl.program_id(0).to(tl.int64), tl.arange(0, SPLIT_BLOCK), tl.arange(0, DIM_BLOCK)
     entries, real = row * splits + each, (each < splits)[:, None] & (dims < HEAD_DIM)[None, :]
     logs = tl.load(log_sums + entries, each < splits, other=-float("inf"))
