@@ -194,3 +194,9 @@ class Options:
         check_count("samples", samples, 1, MAX_SAMPLES)
         if samples > 1 and self.temperature == 0:
             raise InputError(f"{samples} greedy samples would all be the same; add a temperature, such as 1.")
+
+
+def yielding_to(given: dict[str, Any], if_thinking: str | None) -> str | None:
+    """An `if_thinking` that is inherited changes nothing that has been given since."""
+    changes = {name: value for name, value in json.loads(if_thinking or "{}").items() if given.get(name) is None}
+    return if_thinking if changes == json.loads(if_thinking or "{}") else json.dumps(changes)

@@ -224,7 +224,7 @@ def test_a_stock_vllm_that_ignores_images_is_refused_at_the_start_and_later(stoc
 
 
 def test_a_stock_vllm_whose_template_changes_a_thought_is_told_how_to_get_its_token_route(stock_vllm, tmp_path):
-    stock_vllm.edit = lambda prompt: prompt.replace("assistant\n", "assistant")
+    stock_vllm.edit = lambda prompt: prompt.strip()
     with pytest.raises(tvc.InputError, match="start it with --enable-scale-out"):
         diagnose(tvc.load("big", base_url=stock_vllm.url), write_problems(tmp_path, "1"), tmp_path / "out")
 
@@ -308,3 +308,22 @@ def test_results_say_that_a_server_did_not_pool(token_server, tmp_path):
         tvc.load("big", base_url=token_server.url), write_problems(tmp_path, "1"), policies=policies, max_new_tokens=2
     )
     assert "not the paper's method" in summary["findings"][0]
+
+
+def test_a_chat_api_that_thinks_is_sampled_and_is_tried_greedily_only_once(server):
+    server.answer = lambda _: {"reasoning": "Hm.", "content": "Five."}
+    model = tvc.load("hosted", base_url=server.url)
+    assert [model.ask(IMAGE, question).reply for question in ("Why?", "How?")] == ["Five."] * 2
+    assert [request["temperature"] for request in server.requests] == [0, 0.6, 0.6]
+
+
+def test_a_run_that_took_vllm_for_a_chat_api_resumes_so(stock_vllm, tmp_path):
+    problems, (continuing, cards) = write_problems(tmp_path, "11"), (stock_vllm.answer, stock_vllm.cards)
+    stock_vllm.answer = lambda body: (
+        continuing(body) if "return_token_ids" in body or "messages" not in body else {"content": "1"}
+    )
+    stock_vllm.cards = []
+    evaluate(tvc.load("big", base_url=stock_vllm.url), problems, tmp_path / "out", policies=["none"], limit=1)
+    stock_vllm.cards = cards
+    (arm,) = evaluate(tvc.load("big", base_url=stock_vllm.url), problems, tmp_path / "out")["policies"]
+    assert (arm["n"], arm["score"]) == (2, 100)

@@ -1,8 +1,10 @@
 """Models whose prompt opens a thinking span."""
 
 import json
+from functools import partial
 
 import pytest
+from files import write_problems
 from hypothesis import given
 from hypothesis import strategies as st
 from oracle import noise_image
@@ -10,6 +12,7 @@ from tiny_models import THINKING_TEMPLATE, save_thinking
 
 import tvc
 from tvc.core.thinking import ThinkingSplitter
+from tvc.evaluate import evaluate
 
 IMAGE = noise_image(0)
 
@@ -135,3 +138,23 @@ def test_only_a_span_at_the_start_is_reasoning(text, opens, expected):
 @given(st.lists(st.sampled_from(["<think>", "</think>", "<", "/", "think", ">", "a", " ", "\n"])), st.booleans())
 def test_a_stream_splits_as_its_whole_text_does(pieces, opens):
     assert split(pieces, opens) == split(["".join(pieces)], opens) == split("".join(pieces), opens)
+
+
+def test_the_name_of_gemmas_channel_is_no_part_of_its_thought(folders, script):
+    model = tvc.load(folders["gemma4"])
+    script(model, "<think>\nA thought.</think>5")
+    assert model.ask(None, "Why?").text == "<think>\nA thought.</think>5"
+
+
+def test_a_template_that_can_only_forbid_thinking_is_switched_both_ways(tmp_path):
+    forbidding = THINKING_TEMPLATE.replace("<think>\n", "{% if enable_thinking is false %}<think></think>{% endif %}")
+    model = tvc.load(save_thinking(tmp_path, template=forbidding))
+    openings = [model.with_thinking(each).family.chat.opening([tvc.Turn("user", "?")]) for each in (True, False)]
+    assert [each.rpartition("assistant\n")[2] for each in openings] == ["<think>\n", "<think></think>"]
+
+
+def test_a_run_that_would_sample_a_thought_is_not_resumed_as_a_greedy_one(qwen, tmp_path):
+    job = partial(evaluate, qwen, write_problems(tmp_path, "1"), tmp_path / "out", policies=["none"], max_new_tokens=2)
+    assert job()["complete"] and job()["complete"]
+    with pytest.raises(tvc.InputError, match="was run with if_thinking"):
+        job(temperature=0)

@@ -196,7 +196,7 @@ def save_gemma4(folder, dtype=torch.float32):
     torch.manual_seed(0)
     named = {"boi": "<|image>", "eoi": "<image|>", "image": "<|image|>", "video": "<|video|>", "audio": "<|audio|>"}
     controls = ["<bos>", "<|turn>", "<turn|>", "<|think|>", "<|channel>", "<channel|>", *named.values()]
-    tokenizer = _tokenizer(controls, "<turn|>")
+    tokenizer = _tokenizer(controls, "<turn|>", ["thought"])
     tokenizer.save_pretrained(folder)
     (folder / "chat_template.jinja").write_text(GEMMA4_TEMPLATE)
     Gemma4ImageProcessorPil(patch_size=4, pooling_kernel_size=2, max_soft_tokens=70).save_pretrained(folder)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from tvc.core.images import Box, Picture
+from tvc.core.images import WHOLE, Box, Picture
 
 
 @dataclass(frozen=True)
@@ -11,12 +11,16 @@ class LookView:
     """One thing that a look shows: a box of one of the problem's images, counted from 0."""
 
     image: int
-    box: Box = (0.0, 0.0, 1.0, 1.0)
+    box: Box = WHOLE
     budget: int | None = None  # the most tokens before pooling; None is that of the problem's images
     pool: int = 1
     cells: tuple[int, ...] | None = None  # those to keep, if not all
     blank: bool = False  # white in place of the pixels, as a control
     tokens: int | None = None  # filled in once it is shown, unless a server does not say
+
+    @property
+    def is_crop(self) -> bool:
+        return tuple(self.box) != WHOLE
 
     def holds(self, other: "LookView") -> bool:
         (left, top, right, bottom), inner = self.box, other.box

@@ -18,6 +18,7 @@ from tvc.core.checks import IMAGE_SUFFIXES
 from tvc.core.errors import InputError, first_line
 from tvc.core.images import (
     MAX_PIXELS,
+    WHOLE,
     Box,
     ImageSource,
     Picture,
@@ -83,7 +84,7 @@ class _PdfPage:
     index: int
     points: tuple[float, float]
 
-    def picture(self, box: Box = (0, 0, 1, 1)) -> Picture:
+    def picture(self, box: Box = WHOLE) -> Picture:
         """A crop is rendered afresh, and a small one larger than it is on the page."""
         sides = (self.points[0] * (box[2] - box[0]), self.points[1] * (box[3] - box[1]))
         scale = min(max(_PIXELS_A_POINT, _MIN_CROP_SIDE / max(sides)), _MAX_PAGE_SIDE / max(sides))

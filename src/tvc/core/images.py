@@ -31,6 +31,7 @@ _SUBFILE_TYPE = 254  # a TIFF's tag, whose lowest bit marks a thumbnail
 Image.core.set_block_size(64 * 2**20)
 
 Box = tuple[float, float, float, float]  # left, top, right and bottom, in fractions of an image
+WHOLE: Box = (0.0, 0.0, 1.0, 1.0)
 
 
 @dataclass(frozen=True)
@@ -61,7 +62,7 @@ class Picture:
 
     def crop(self, box: Box) -> "Picture":
         """Whole pixels that cover the box."""
-        if tuple(box) == (0, 0, 1, 1):
+        if tuple(box) == WHOLE:
             return self
         if self.redraw:
             return self.redraw(box)

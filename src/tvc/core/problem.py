@@ -71,7 +71,16 @@ class Problem:
         object.__setattr__(self, "images", sources)
 
     def pictures(self) -> tuple[Picture, ...]:
-        return self.loaded().images  # type: ignore[return-value]
+        is_loaded = all(isinstance(image, Picture) for image in self.images)
+        return (self if is_loaded else self.loaded()).images  # type: ignore[return-value]
+
+    def turns(self, message: str, system: str | None) -> list[Turn]:
+        """The conversation in which the question is worded as `message`. The history's own system prompt wins."""
+        shift = message.find(self.question)  # an image within the question stays there
+        offsets = tuple(offset and offset + shift for offset in self.image_offsets) if shift >= 0 else ()
+        images = len(self.images) - sum(turn.images for turn in self.history)
+        turns = [*self.history, Turn("user", message, images, offsets)]
+        return turns if system is None or turns[0].role == "system" else [Turn("system", system), *turns]
 
     def loaded(self, pages: list[list[Picture]] | None = None) -> "Problem":
         """With every image read, and each document's pages in its place. A caller may have read those `pages`."""

@@ -62,7 +62,7 @@ class Look:
 
     def describe(self) -> str:
         how = f" selected by {self.select}" if self.select else f" pooled {self.pool}x{self.pool}" * (self.pool > 1)
-        if crops := [view for view in self.views if tuple(view.box) != (0, 0, 1, 1)]:
+        if crops := [view for view in self.views if view.is_crop]:
             how = " " + "; ".join(f"{view.image} at {'/'.join(f'{edge:.2f}' for edge in view.box)}" for view in crops)
         if self.sent_sizes:
             how = " sent at " + ", ".join(f"{width}x{height}" for width, height in self.sent_sizes) + " pixels"
@@ -82,6 +82,10 @@ class Cue:
 
 Part = Segment | Look | Cue
 _KINDS = {Segment: "stretch", Look: "look", Cue: "cue"}  # as they are stored
+
+
+def total_if_known(counts: list[int | None]) -> int | None:
+    return None if None in counts else sum(filter(None, counts))
 
 
 def follow(state: ReplyState, event: str | Part) -> tuple[str, str]:
@@ -151,8 +155,7 @@ class Trace:
     @property
     def image_tokens(self) -> int | None:
         """In the prompt and in all looks."""
-        counts = [self.prompt_image_tokens, *(look.image_tokens for look in self.looks)]
-        return None if None in counts else sum(filter(None, counts))
+        return total_if_known([self.prompt_image_tokens, *(look.image_tokens for look in self.looks)])
 
     @property
     def looks(self) -> list[Look]:

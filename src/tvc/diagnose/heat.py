@@ -5,13 +5,13 @@ import torch
 from matplotlib import colormaps
 from PIL import Image
 
-from tvc.core.images import Box
+from tvc.core.images import WHOLE, Box
 from tvc.core.thumbnails import shrunk
 from tvc.models.family import Grid
 from tvc.policy.selection import HEAT_SIDE
 
 
-def spread(cells: torch.Tensor, grid: Grid, box: Box = (0, 0, 1, 1)) -> np.ndarray:
+def spread(cells: torch.Tensor, grid: Grid, box: Box = WHOLE) -> np.ndarray:
     """[moments, cells] -> [moments, side, side], keeping the total. The cells lie within `box`."""
     left, top, right, bottom = box
     maps = grid.maps(cells)

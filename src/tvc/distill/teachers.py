@@ -12,7 +12,6 @@ from itertools import chain, islice, starmap
 from typing import TYPE_CHECKING, Any
 
 from tvc.core.errors import InputError
-from tvc.core.problem import Turn
 from tvc.core.prompts import word
 from tvc.core.storage import Record
 from tvc.core.thinking import with_thinking
@@ -85,16 +84,9 @@ class RemoteTeacher:
             self._endpoint.each(call, chain.from_iterable(starmap(calls, pending)), self._concurrency)
 
     def _messages(self, runner: Runner, item: Item) -> list[Record]:
-        problem, system = runner.problem(item), self._options.system
-        pictures, turns = iter(problem.pictures()), [*problem.history]
-        turns.append(
-            Turn(
-                "user",
-                word(problem.question, self._options.prompt).message,
-                len(problem.images) - sum(turn.images for turn in turns),
-            )
-        )
-        turns = [Turn("system", system), *turns] if system and turns[0].role != "system" else turns
+        problem = runner.problem(item).loaded()
+        turns = problem.turns(word(problem.question, self._options.prompt).message, self._options.system or None)
+        pictures = iter(problem.pictures())
         return [message(turn.role, turn.text, islice(pictures, turn.images)) for turn in turns]
 
     def _settings(self, attempt: int) -> dict[str, Any]:

@@ -51,6 +51,7 @@ class Work:
 
 class LocalEngine:
     capabilities = Capabilities()
+    is_known_to_think = False
 
     def __init__(
         self,

@@ -104,6 +104,7 @@ class Engine(Protocol):
     capabilities: Capabilities
     context_length: int
     max_batch: int
+    is_known_to_think: bool  # a chat API has replied so, and need not be tried again
 
     def generate(self, request: Request, signals: frozenset[Signal] = ...) -> AbstractContextManager[Continuation]:
         """Continue a context for as long as the `with` block lasts. Equal requests share one continuation."""

@@ -7,7 +7,7 @@ from itertools import groupby
 from pathlib import Path
 
 from tvc.core.errors import InputError
-from tvc.core.images import Picture
+from tvc.core.images import WHOLE, Picture
 from tvc.core.storage import Journal, Record
 from tvc.core.thumbnails import image_uri
 from tvc.data.problems import ProblemSet
@@ -43,7 +43,7 @@ def read_cases(folder: Path, problems: ProblemSet) -> Iterator[Record]:
 def _reply(record: Record) -> Record:
     """A result, with its text cut at each look, and its crops' boxes by picture."""
     crops: dict[int, list[list[float]]] = {}
-    for view in (view for look in record["looks"] for view in look["views"] if view["box"] != [0, 0, 1, 1]):
+    for view in (view for look in record["looks"] for view in look["views"] if tuple(view["box"]) != WHOLE):
         crops.setdefault(view["image"], []).append(view["box"])
     # A look's offset is where its image stands, after its bridge.
     offsets = [look["text_offset"] for look in record["looks"]]

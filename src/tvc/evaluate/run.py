@@ -111,10 +111,7 @@ def evaluate(
                     groups[str(graded.facts["columns"].get(by, ""))][graded.policy].add(graded, verdict)
                 file.write(json_line(_result_record(graded, verdict)))
         summaries = summarise(list(arms.values())) if len(runner.failures) < len(problems) else []
-        usual = asdict(model.settle({})) | {"model": model.options.model}
-        usual |= {} if options.get("if_thinking") else {"if_thinking": settings.if_thinking}  # it follows the others
-        changed = changed_settings(model.options, settings)
-        served = {name: value for name, value in changed.items() if value != usual.get(name)}
+        served = _serving_settings(model, settings)
         servable = [each for each in summaries if not isinstance(chosen[each["policy"]].select, Boxes)]
         summary: Any = {
             **runner.subject,
@@ -157,3 +154,12 @@ def _result_record(response: Response, verdict: Verdict) -> Record:
             if name not in ("answer", "reasoning", "content", "final_reply")
         },
     }
+
+
+def _serving_settings(model: "Model", settings: Options) -> Record:
+    """What `serve` must be told, to answer as this run did."""
+    usual = asdict(model.settle({})) | {"model": model.options.model}
+    changed = changed_settings(model.options, settings)
+    served = {name: value for name, value in changed.items() if value != usual.get(name) and name != "if_thinking"}
+    implied = model.settle({name: served[name] for name in served.keys() & vars(settings)}).if_thinking
+    return served if implied == settings.if_thinking else served | {"if_thinking": settings.if_thinking or "{}"}

@@ -158,6 +158,10 @@ class Model:
             "min_image_tokens": self.options.min_image_tokens,
         }
 
+    def as_it_was(self, server: str) -> "Model":
+        """For a run that was begun on such a server."""
+        return self
+
     @property
     def context_length(self) -> int | None:
         """None where a server does not say."""
@@ -172,7 +176,7 @@ class Model:
 
     def with_thinking(self, wanted: bool) -> "Model":
         """The same weights and engine, with the chat template's switch set."""
-        if wanted == self.opens_thinking:
+        if wanted == self.opens_thinking and (wanted or self.capabilities.only_messages):
             return self
         self.capabilities.check_continues("Switching thinking")
         _ = self.engine

@@ -108,6 +108,8 @@ class Reasoner:
 
     def _write(self, trace: Trace, begun: tuple[int, ...]) -> Coroutine[tuple[Trace, Any, Trigger | None] | None]:
         """None if the reply turns out to think, and so must be asked for again with other settings."""
+        if self._engine.is_known_to_think:
+            self._budget.settle_thinking(True)
         limits = self._budget.limits(trace)
         with self._engine.generate(self._budget.request(trace, begun), self._looks.signals) as continuation:
             if self._budget.awaits_thinking:
@@ -117,6 +119,7 @@ class Reasoner:
                 )
                 self._budget.settle_thinking(thinks)
                 if thinks:
+                    self._engine.is_known_to_think = not self._chat
                     return None
             if self._looks.needs_draft and not trace.completion_tokens:
                 yield from self._draft(continuation, limits)

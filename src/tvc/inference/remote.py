@@ -21,12 +21,15 @@ _CHAT_AUTO = "when=bridge,place=turn,pool=1"
 
 
 class RemoteModel(Model):
-    def __init__(self, options: ModelOptions) -> None:
+    def __init__(self, options: ModelOptions, begun_on: str = "") -> None:
+        """A run that was `begun_on` a kind of server uses no more of this one than it did then."""
         self.options, self.name = options, str(options.model)
         self._server = server = Server(str(options.base_url), self.name)
         self._kind, only_messages = str(server.card.get("owned_by")), None
         route: Route = partial(chat, server)
         try:
+            if begun_on == "server (chat)":
+                raise InputError("this run was begun with whole messages; name a new --out folder")
             family = self._token_family()
         except InputError as error:
             only_messages = str(error).rstrip(".")
@@ -34,6 +37,7 @@ class RemoteModel(Model):
             if self._kind == "sglang":
                 route, self._renderer_class = partial(sglang, server, family), ShrinkingRenderer
             elif (vllm := Vllm(server, family)).continues:
+                vllm.takes_features &= begun_on != "server (vllm)"
                 route, self._renderer_class = vllm, FeaturesRenderer if vllm.takes_features else VllmRenderer
                 self._kind += ", with features" * vllm.takes_features
             else:
@@ -58,6 +62,9 @@ class RemoteModel(Model):
     def identity(self) -> dict[str, Any]:
         """Not the URL: the same model may come back on another port."""
         return {"model": self.name, "device": f"server ({self._kind})", "thinking": self.options.thinking}
+
+    def as_it_was(self, server: str) -> Model:
+        return self if server == self.identity["device"] else RemoteModel(self.options, server)
 
     @property
     def context_length(self) -> int | None:

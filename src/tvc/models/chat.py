@@ -5,6 +5,7 @@ import uuid
 from collections.abc import Callable, Sequence
 from copy import copy
 from functools import cached_property, partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -101,16 +102,18 @@ class Chat:
         return [len(encoding) for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: Sequence[int]) -> str:
-        text = self._backend.decode([token for token in ids if token not in self.control_ids], False)
+        kept = [token for before, token in pairwise([-1, *ids]) if not self._is_markup(before, token)]
+        text = self._backend.decode(kept, False)
         return _replaced(text, self._usual_tags)
 
     def decoder(self) -> Callable[[int], str]:
         """Maps each token to the text that it completes, which is empty in the middle of a character."""
-        stream = DecodeStream(skip_special_tokens=False)
+        stream, last = DecodeStream(skip_special_tokens=False), -1
 
         def step(token: int) -> str:
-            nonlocal stream
-            if token in self.control_ids:
+            nonlocal stream, last
+            before, last = last, token
+            if self._is_markup(before, token):
                 return ""
             try:
                 return stream.step(self._backend, token) or ""
@@ -119,6 +122,14 @@ class Chat:
                 return stream.step(self._backend, token) or ""
 
         return lambda token: _replaced(step(token), self._usual_tags)
+
+    def _is_markup(self, before: int, token: int) -> bool:
+        return token in self.control_ids or (before, token) == self._tag_and_word
+
+    @cached_property
+    def _tag_and_word(self) -> Tokens:
+        """Where the opening tag is a token and then a word, as in `<|channel>thought`."""
+        return self.encode(THINK_OPEN) if self._own_tags[THINK_OPEN] not in self._usual_tags else ()
 
     def escape_reply(self, text: str) -> str:
         """A reply to learn from. Its think tags are the tokens that the model should write; the rest is text."""
@@ -144,9 +155,11 @@ class Chat:
         other = copy(self)
         for rendered in ("opens_thinking", "around_reply"):
             vars(other).pop(rendered, None)
-        other.thinking, other._adds_tag = thinking, False
-        has_switch = other._render(_ASKED) != self._render(_ASKED)
-        other.choose_thinking(thinking, may_add_tag=has_switch)
+        other._adds_tag, renderings = False, set()
+        for each in ("on", "off"):
+            other.thinking = each
+            renderings.add(other._render(_ASKED))
+        other.choose_thinking(thinking, may_add_tag=len(renderings) > 1)
         return other
 
     @cached_property

@@ -11,7 +11,7 @@ from tvc.core.errors import InputError
 from tvc.core.images import Box, Picture
 from tvc.core.problem import Problem, Turn
 from tvc.core.prompts import Wording, word
-from tvc.core.trace import Cue, Look, Part, Segment, Trace
+from tvc.core.trace import Cue, Look, Part, Segment, Trace, total_if_known
 from tvc.models.family import Family
 from tvc.options import Options
 from tvc.policy import Policy
@@ -36,12 +36,7 @@ class Renderer:
         self.sizes = [picture.size for picture in self.pictures]
         describes_nothing = options.prompt == "describe" and not self.pictures
         self.wording = wording or word(problem.question, None if describes_nothing else options.prompt)
-        shift = self.wording.message.find(problem.question)  # an image within the question stays there
-        offsets = tuple(offset and offset + shift for offset in problem.image_offsets) if shift >= 0 else ()
-        own_images = len(self.pictures) - sum(turn.images for turn in problem.history)
-        self.turns = [*problem.history, Turn("user", self.wording.message, own_images, offsets)]
-        if options.system is not None and self.turns[0].role != "system":
-            self.turns.insert(0, Turn("system", options.system))
+        self.turns = problem.turns(self.wording.message, options.system)
         self._shown: dict[tuple[int, Box, bool], Picture] = {}  # features last as long as their picture does
         self._budgeted: dict[tuple[int | None, bool], Renderer] = {}
 
@@ -168,7 +163,7 @@ class Renderer:
             show=policy.show,
             bridge="" if trigger.is_models_call or policy.place == "prompt" else policy.bridge_text,
             trigger=str(trigger),
-            image_tokens=None if None in counts else sum(filter(None, counts)),
+            image_tokens=total_if_known(counts),
             select=str(policy.select) if policy.selector is policy.select else None,
             cells=tuple(view.cells for view in views if view.cells) or None,
             views=tuple(replace(view, tokens=count) for view, count in zip(views, counts, strict=True)),

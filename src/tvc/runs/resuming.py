@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tvc.core.storage import Record
 from tvc.data.problems import ProblemSet
 from tvc.data.source import Data, DataOptions, DataPath
-from tvc.options import DEFAULT_MAX_NEW_TOKENS
+from tvc.options import DEFAULT_MAX_NEW_TOKENS, yielding_to
 from tvc.policy import Policy, parse_policy
 from tvc.runs.folder import SETTINGS_FILE, WORK_FILES, read_settings
 
@@ -34,9 +34,8 @@ class StoredSettings:
         values = {name: saved.get(name) for name in _KEPT} | saved.get("reading", {}) | saved.get("fixed", {})
         if str(values.get("model")).startswith("local@"):
             values["model"] = saved.get("model")
-        if str(values.get("device")).startswith("server"):
-            del values["device"]
-        elif "enlarge" in values and not values["max_image_tokens"]:
+        self._server = values.pop("device") if str(values.get("device")).startswith("server") else None
+        if not self._server and "enlarge" in values and not values["max_image_tokens"]:
             values["enlarge"] = values["enlarge"] or "on"
         if job == "distill" and values.get("max_new_tokens") == DEFAULT_MAX_NEW_TOKENS:
             del values["max_new_tokens"]  # it follows --max-tokens
@@ -46,6 +45,8 @@ class StoredSettings:
     def keywords(self, kind: Any, given: Record) -> Record:
         """For the dataclass `kind`."""
         stored = {field.name: self.values[field.name] for field in fields(kind) if field.name in self.values}
+        if "if_thinking" in stored:
+            stored["if_thinking"] = yielding_to(given, stored["if_thinking"])
         return given | {name: value for name, value in stored.items() if given.get(name) is None}
 
     def options[T](self, kind: type[T], given: T | None) -> T:
@@ -62,6 +63,8 @@ class StoredSettings:
 
     def model(self, model: "Model") -> "Model":
         """The same model, or where it was left to choose and now chooses otherwise, the one that the run had."""
+        if self._server:
+            return model.as_it_was(self._server)
         now, left_open = model.identity, [name for name, value in vars(model.options).items() if value == "auto"]
         stored = {name: self.values[name] for name in left_open if name in self.values and name in now}
         if all(value == (now[name] or "on" * (name == "enlarge")) for name, value in stored.items()):

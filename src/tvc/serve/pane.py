@@ -67,7 +67,7 @@ class Pane:
         )
 
     def _mark(self, look: Look) -> str:
-        crops = [view for view in look.views if tuple(view.box) != (0, 0, 1, 1)]
+        crops = [view for view in look.views if view.is_crop]
         where = images_html(with_boxes(self._renderer.pictures, crops), "Where the model looked")
         what = images_html(what_was_shown(self._renderer, look), "What the model was shown")
         return f'<span class="look">{escape(look.describe().capitalize())}<br>{where}{what}</span>'

@@ -12,11 +12,13 @@ from weakref import WeakSet
 from tvc.core.errors import InputError
 from tvc.core.problem import Problem
 from tvc.core.storage import Record
+from tvc.core.trace import total_if_known
 from tvc.engine.coroutines import Coroutine, gather
 from tvc.engine.dispatcher import Dispatcher
 from tvc.engine.protocol import Engine
 from tvc.inference.model import Model
 from tvc.models.renderer import Renderer
+from tvc.options import yielding_to
 from tvc.policy import Policy
 from tvc.serve.choice import Choice
 from tvc.serve.faults import Fault, queue_full
@@ -66,7 +68,9 @@ class Service:
         if count > self.capacity:
             raise InputError(f"n is {count} but the server holds {self.capacity} sequences at once; lower it.")
         model = self.model if thinking is None else self.model.with_thinking(thinking)
-        settings = model.settle(self.defaults | options)
+        settings = model.settle(
+            self.defaults | {"if_thinking": yielding_to(options, self.defaults.get("if_thinking"))} | options
+        )
         may_sample = settings.temperature or settings.thinking_by_itself().temperature
         if may_sample and "seed" not in options and not settings.seed:  # without a seed, a new draw
             settings = replace(settings, seed=secrets.randbits(63))
@@ -118,7 +122,7 @@ class Reply:
         completion = sum(choice.trace.completion_tokens for choice in self.choices)
         images = [choice.trace.image_tokens for choice in self.choices]
         usage = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
-        return usage | {"image_tokens": None if None in images else sum(filter(None, images))}
+        return usage | {"image_tokens": total_if_known(images)}
 
     def close(self) -> None:
         self._result.cancel()

@@ -10,7 +10,7 @@ from tvc.core.answers import ANSWER_MARKER
 from tvc.core.calls import place_text
 from tvc.core.context import Context, LookView, Tokens
 from tvc.core.errors import InputError
-from tvc.core.images import Picture
+from tvc.core.images import WHOLE, Picture
 from tvc.core.problem import Problem
 from tvc.core.prompts import unworded
 from tvc.core.sentences import split_sentences
@@ -96,7 +96,7 @@ def _between_looks(example: Example, policy: Policy) -> list[str]:
         said = text + (f"\n{look.bridge}" if look.bridge else "")
         bridge = policy.bridge_text
         said = said.rstrip() if said.rstrip().endswith(bridge) else f"{said}\n{bridge}"
-        texts.append(said + place_text(LookView(look.image or 0, look.box or (0, 0, 1, 1))) * (Box() in policy.when))
+        texts.append(said + place_text(LookView(look.image or 0, look.box or WHOLE)) * (Box() in policy.when))
         text = f"\n{look.caption}" if look.caption else ""
     return [*texts, text + example.response[start:]]
 

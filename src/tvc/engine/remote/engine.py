@@ -27,6 +27,7 @@ class RemoteEngine:
     ) -> None:
         self.context_length, self.max_batch = context_length, max_batch
         self.capabilities = Capabilities(observes=False, only_messages=only_messages)
+        self.is_known_to_think = False
         self._route, self._explain = route, explain
         self._open: dict[Request, Continuation] = {}
         self._readers: Counter[Continuation] = Counter()

@@ -134,7 +134,8 @@ class Vllm:
         """Whether a small look comes back as the very tokens that were meant."""
         family, view = self._family, View(load_picture(Image.new("RGB", (256, 56))))  # thin, so it gets few tiles
         before, after = family.chat.opening([Turn("user", "Why?", 1)]).split(family.image_markup)
-        context = (family.chat.encode(before), view, family.chat.encode(f"{after}So:"), view)
+        first, second, third = map(family.chat.encode, (before, f"{after}So:\n", "\nSo\n"))  # some templates trim
+        context = (first, view, second, view, third)
         read = [token for chunk in self._ask(*self._prompt(context)) for token in chunk.get("prompt_token_ids") or ()]
         sent = flatten(context, family).ids.tolist()
         if read and read.count(family.image_token_id) <= len(views_of(context)) < sent.count(family.image_token_id):
