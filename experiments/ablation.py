@@ -1,112 +1,134 @@
-"""Runs the ablation, or what is left of it, and writes its verdicts, tables and plots."""
+"""Runs the ablation, or what is left of it, and prints its tables."""
 
 import csv
 import json
 import os
-import re
 import shlex
-import shutil
 import subprocess
 import sys
-import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import cyclopts
+import design
 import tables
-from design import ARMS, PREPARATION, TRAINED, commands
 
-from tvc.core.storage import Journal
+from tvc.core.context import LookView
+from tvc.core.storage import json_line, replacing
+from tvc.data.problems import ProblemSet
+from tvc.data.source import DataOptions
 
-_READING = re.compile(r"The cell for (\w+ on \w+ is \d+)")
-_SIDE_BY_SIDE = 2  # a training takes 8 GB
+_SIDE_BY_SIDE = 2  # a training takes 6 GB
 
 
 def records(path):
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in path.read_text().splitlines()]
 
 
-def tvc(ledger, command, threads):
-    """A command that was cut short resumes by itself; the ledger only saves starting those that finished."""
-    folder = ledger.path.parent
-    if any(entry["command"] == command for _, entry in ledger):
-        return
-    print(f"tvc {command}", flush=True)
-    environment = os.environ | {"OMP_NUM_THREADS": str(threads)}
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "tvc", *shlex.split(command)], cwd=folder, env=environment, check=True)
-    if command.startswith("eval data/test"):
-        save_verdicts(folder, Path(command.split()[-1]).name)
-    ledger.append({"command": command, "threads": threads, "seconds": time.perf_counter() - start})
+def tvc(folder, command, threads=None):
+    """A command that was cut short resumes by itself."""
+    print("tvc", shlex.join(command := list(map(str, command))), flush=True)
+    environment = os.environ | {"OMP_NUM_THREADS": str(threads or os.cpu_count())}
+    subprocess.run([sys.executable, "-m", "tvc", *command], cwd=folder, env=environment, check=True)
 
 
-def write_csv(path, rows):
-    path.parent.mkdir(exist_ok=True)
-    with path.open("w", newline="") as file:
-        writer = csv.DictWriter(file, rows[0], lineterminator="\n")
-        writer.writeheader()
-        writer.writerows(rows)
+def prepare(folder, name, sources, examples):
+    """One student's examples: the first of each source, so that a smaller share is nested in a larger one."""
+    student, traces = design.STUDENTS[name], []
+    for number, source in enumerate(sources):
+        problems, out = folder / f"data/{student.data}-{number}.jsonl", folder / f"data/{student.data}-{number}"
+        rows = list(islice(records(source / "problems.jsonl"), examples))
+        if not (summary := out / "summary.json").exists() or not json.loads(summary.read_text())["complete"]:
+            hidden = ("boxes", "box_pages") if student.data == "found" else ()
+            shown = ({key: value for key, value in row.items() if key not in hidden} for row in rows)
+            problems.write_text("".join(json_line(row | {"image": str(source / row["image"])}) for row in shown))
+            tvc(folder, design.curating(problems, out))
+        kept = {str(row["id"]) for row in rows[: round(student.share * len(rows))]}
+        traces += [
+            trace | {"id": f"{number}-{trace['id']}", "images": [str(out / image) for image in trace["images"]]}
+            for trace in records(out / "traces.jsonl")
+            if trace["id"] in kept
+        ]
+    (folder / f"data/{name}.jsonl").write_text("".join(map(json_line, traces)))
 
 
-def save_verdicts(folder, model):
-    """`readings` has a 1 for each step at which the response named the right cell and read its digit right."""
-    problems = records(folder / "data/test/problems.jsonl")
-    worked = {trace["id"]: _READING.findall(trace["response"]) for trace in records(folder / "data/test/traces.jsonl")}
-    rows = [{"id": each["id"], "image": each["cluster"][:8], "steps": each["steps"]} for each in problems]
-    write_csv(folder / "verdicts/problems.csv", rows)
-
-    def verdict(result):
-        read = dict(enumerate(_READING.findall(result["response"])))
-        return {
+def verdicts_of(run, source, name):
+    """One for each row of the study and problem. `holds` says whether a crop held the answer."""
+    items = {item.id: item for item in ProblemSet(source, DataOptions())}
+    rows = {row.policy: key for key, row in design.ROWS.items() if row.model == name}
+    for result in sorted(records(run / "results.jsonl"), key=lambda result: (result["policy"], result["id"])):
+        views = [LookView(view["image"], view["box"]) for look in result["looks"] for view in look["views"]]
+        crops = [view for view in views if view.is_crop]
+        yield {
+            "row": rows[result["policy"]],
+            "set": source.name,
             "id": result["id"],
-            "correct": int(result["correct"]),
-            "tokens": result["usage"]["completion_tokens"],
-            "looks": len(result["looks"]),
-            "look_tokens": sum(look["image_tokens"] for look in result["looks"]),
-            "readings": "".join(str(int(read.get(at) == true)) for at, true in enumerate(worked[result["id"]])),
+            "cluster": result["cluster"],
+            "correct": int(bool(result["correct"])),
+            "image_tokens": result["usage"]["image_tokens"],
+            "looked": int(bool(result["looks"])),
+            "cropped": int(bool(crops)),
+            "holds": int(any(crop.holds(box) for crop in crops for box in items[result["id"]].boxes)),
         }
 
-    results = records(folder / "runs" / model / "results.jsonl")
-    for arm, (name, policy, count) in ARMS.items():
-        own = [result for result in results if result["policy"] == policy]
-        if name == model and len(own) == count:
-            write_csv(folder / f"verdicts/{arm}.csv", [verdict(result) for result in own])
+
+def run_model(folder, name, seed, tests):
+    if (path := folder / f"verdicts/{name}-{seed}.csv").exists():
+        return
+    threads, verdicts = max(1, os.cpu_count() // _SIDE_BY_SIDE), []
+    if name != "base":
+        tvc(folder, design.training(name, seed), threads)
+    for number, source in enumerate(tests):
+        tvc(folder, design.testing(name, seed, source, run := folder / f"runs/{name}-{seed}-{number}"), threads)
+        verdicts += verdicts_of(run, source, name)
+    with replacing(path) as file:
+        writer = csv.DictWriter(file, verdicts[0], lineterminator="\n")
+        writer.writeheader()
+        writer.writerows(verdicts)
 
 
-def save_curves(folder):
-    rows = [
-        {"model": run.name.removeprefix("forgetting-"), "policy": each["policy"], "tenth": tenth + 1}
-        | {name: round(each[name][tenth], 4) for name in ("dependence", "attention")}
-        for run in sorted(folder.glob("runs/forgetting-*"), reverse=True)
-        for each in json.loads((run / "summary.json").read_text())["policies"]
-        for tenth in range(10)
-    ]
-    write_csv(folder / "verdicts/forgetting.csv", rows)
-
-
-def main(*, out: Path = Path("runs/ablation"), models: tuple[str, ...] = ()):
+def main(
+    *,
+    train: tuple[Path, ...] = (),
+    test: tuple[Path, ...] = (),
+    examples: int = 240,
+    models: tuple[str, ...] = tuple(design.STUDENTS),
+    seeds: tuple[int, ...] = (0, 1, 2),
+    out: Path = Path("runs/ablation"),
+):
     """Run the study.
 
     Args:
+        train: Folders with a `problems.jsonl` whose rows have an `id`, an `image` and `boxes`. The default is drawn.
+        test: The same, of other pictures.
+        examples: Problems to take from each training folder.
+        models: Train and test only these.
+        seeds: Of training.
         out: The study's folder. Its `verdicts/` is what `experiments/verdicts/` holds for the published run.
-        models: Run only these (base, plain, again, move, append, defaults), and make no tables.
     """
-    out.mkdir(parents=True, exist_ok=True)
-    ledger = Journal(out / "finished.jsonl")
-    shutil.copy(Path(__file__).with_name("steps.py"), out)  # a policy's class is found in the working folder
-    cores = os.cpu_count()
-    for command in PREPARATION:
-        tvc(ledger, command, cores)
-
-    def run(model):
-        for command in commands(model):
-            tvc(ledger, command, max(1, cores // _SIDE_BY_SIDE))
-
+    if bool(train) != bool(test) or not set(models) <= set(design.STUDENTS):
+        sys.exit(f"Give both --train and --test or neither, and --models from {', '.join(design.STUDENTS)}.")
+    if len({each.resolve().name for each in test}) < len(test):
+        sys.exit("The tables go by the names of the --test folders; give each a name of its own.")
+    folder = out.absolute()
+    for part in ("data", "verdicts"):
+        (folder / part).mkdir(parents=True, exist_ok=True)
+    asked = json.dumps([[str(each.resolve()) for each in side] for side in (train, test)] + [examples])
+    if (stored := folder / "study.json").exists() and stored.read_text() != asked:
+        sys.exit(f"{out} holds a study of other problems; name a new --out folder.")
+    stored.write_text(asked)
+    if not train:
+        train, test = ((folder / f"data/drawn-{split}",) for split in ("train", "test"))
+        for split in ("train", "test"):
+            tvc(folder, design.drawing(split, examples))
+    train, test = ([each.resolve() for each in side] for side in (train, test))
+    for name in models:
+        prepare(folder, name, train, examples)
+    work = [("base", 0), *((name, seed) for seed in seeds for name in models)]
     with ThreadPoolExecutor(_SIDE_BY_SIDE) as pool:
-        list(pool.map(run, models or [*TRAINED, "base"]))
-    if not models:
-        save_curves(out)
-        tables.main(verdicts=out / "verdicts", plots=out)
+        list(pool.map(lambda each: run_model(folder, *each, test), work))
+    tables.main(verdicts=folder / "verdicts")
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ class ModelOptions:
         thinking: `on` or `off`, for a model whose chat template can do either.
         enlarge: Whether an image without a budget is enlarged to the most tiles, where the model's processor does
             that. `auto` is `on` on a GPU and for a model that tvc trained.
-        min_image_tokens: Enlarge a small image to so many tokens, in Qwen's and GLM's families. VLMEvalKit uses 1,280.
+        min_image_tokens: Enlarge a small image to so many tokens, if the model allows it. VLMEvalKit uses 1,280.
         max_batch: Sequences decoded at once. The default is 32 on a CPU and 256 on a GPU.
         cache_tokens: Size of the KV cache. The default follows the free memory.
         speculate: `on` checks guesses at the next tokens, made from earlier text, in the same pass.

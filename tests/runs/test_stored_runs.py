@@ -36,7 +36,8 @@ def test_a_run_of_a_model_keeps_its_traces_and_goes_on_with_its_settings(job):
     now = lines(Path(job, "traces.jsonl"))
     assert (now[: len(traces)], len(now)) == (traces, 2 * len(traces))
     assert {row["task"] for row in now} == {row["task"] for row in traces}
-    unset = dict.fromkeys(("presence_penalty", "frequency_penalty", "json_schema", "logprobs"))
+    added = ("presence_penalty", "frequency_penalty", "json_schema", "logprobs", "if_thinking", "min_image_tokens")
+    unset = dict.fromkeys(added)
     assert read(f"{job}/settings.json")["fixed"] == fixed | {"dtype": "float32"} | unset
     assert run([job, "synth", "--out", job, "--seed", "0"]) == 2
 

@@ -37,7 +37,8 @@ def test_a_call_that_cannot_be_read_names_no_place(box):
     assert (view := called_view(call)) is None or view.box[0] < view.box[2]
 
 
-def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, script, monkeypatch, tmp_path):
+@pytest.mark.parametrize(("policy", "gap"), [("auto", ""), ("select=written,place=prompt", "\n")])
+def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, script, monkeypatch, tmp_path, policy, gap):
     IMAGE.save(tmp_path / "a.pdf", save_all=True, append_images=[noise_image(1, (280, 560))])
     problems = [
         {
@@ -55,12 +56,11 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
     assert summary["sources"] == {"boxes": 1, "first_view": 1}
     assert curate_zoom(qwen, problems, tmp_path / "data", max_image_tokens=16) == summary  # from its folder
     settings = {"learning_rate": 3e-3, "max_steps": 100, "batch_size": 2, "max_image_tokens": 16}
-    train(tmp_path / "data", tmp_path / "model", model=str(folders["qwen2_vl"]), **settings)
+    train(tmp_path / "data", tmp_path / "model", model=str(folders["qwen2_vl"]), policy=policy, **settings)
 
     model = tvc.load(tmp_path / "model")
     looking, plain = model.ask_many([(tmp_path / "a.pdf", question) for question in ("Total?", "Name?")])
-    assert looking.text == "\nLet me see the image again: [page 2: 0 75 100 94]\n17"
-    assert looking.looks[0].place == "prompt"
+    assert looking.text == f"\nLet me see the image again: [page 2: 0 75 100 94]{gap}17"
     assert [(view.image, view.box) for view in looking.looks[0].views] == [(1, (0, 0.75, 1, 0.94))]
     assert (looking.reply, plain.reply, plain.looks) == ("17", "Oak", [])
     with serving(model) as client:
@@ -68,7 +68,7 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
         file = {"type": "file", "file": {"file_data": data_url("application/pdf", (tmp_path / "a.pdf").read_bytes())}}
         message["content"].insert(0, file)
         reply = client.chat.completions.create(model="tiny", messages=[message]).choices[0].message
-    assert (reply.content.strip(), reply.reasoning) == ("17", looking.text.removesuffix("17"))
+    assert (reply.content.strip(), reply.reasoning.strip()) == ("17", looking.text.removesuffix("17").strip())
 
 
 def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answer_likeliest(folders, qwen, tmp_path):

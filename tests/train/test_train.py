@@ -301,10 +301,10 @@ def test_a_half_precision_checkpoint_trains_as_its_widened_copy_does(folder, tmp
 @pytest.mark.parametrize(("cache_gb", "passes"), [(None, 3), (0, 9)])
 def test_the_encoder_runs_once_an_image_and_its_cache_changes_nothing(folders, tmp_path, monkeypatch, cache_gb, passes):
     family = type(tvc.load(folders["idefics3"], device="cpu").family)
-    settings = {"model": str(folders["idefics3"]), "batch_size": 1}
+    settings = {"model": str(folders["idefics3"]), "batch_size": 1, "feature_cache": "off"}
     train(rows(tmp_path, 3), tmp_path / "first", **settings)
-    calls, encode = [], family.encode
-    monkeypatch.setattr(family, "encode", lambda *given: calls.append(1) or encode(*given))
+    calls, preprocess = [], family.preprocess
+    monkeypatch.setattr(family, "preprocess", lambda *given: calls.append(1) or preprocess(*given))
     train(rows(tmp_path, 3), tmp_path / "second", cache_gb=cache_gb, **settings)
     assert len(calls) == passes
     torch.testing.assert_close(weights_of(tmp_path / "first"), weights_of(tmp_path / "second"), atol=0, rtol=0)

@@ -24,8 +24,8 @@ class TrainOptions:
     Attributes:
         model: The student: a hub id or a folder. The default is SmolVLM-256M on a CPU and Qwen2-VL on a GPU.
         policy: How looks are laid out, as in `place=move,pool=2`; the data says where they fall. The default is
-            `place=append,pool=4`, or `select=written` for data whose looks name boxes, with `place=prompt` if
-            each opens its reply. `none` is plain fine-tuning, without bridge, look or caption.
+            `place=append,pool=4`, or `select=written` for data whose looks name boxes. `none` is plain
+            fine-tuning, without bridge, look or caption.
         max_image_tokens: Budget for each image, stored with the model. The default is the model's own.
         system: System prompt, for rows that have none. It is stored with the model, as is `prompt`.
         prompt: `reason` adds the paper's step-by-step request; anything else is a template with {question}.

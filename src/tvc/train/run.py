@@ -188,15 +188,9 @@ def _learn(
 
 def _suited_to(plan: TrainOptions, traces: Data, reading: DataOptions, family: Family) -> TrainOptions:
     """Data whose looks name boxes teaches those, after a first view of one tile."""
-    names_places = follows_text = False
-    for example in (each for _, each in read_examples(traces, reading) if isinstance(each, Example)):
-        names_places |= example.names_places
-        follows_text |= any(look.text_offset for look in example.looks)
-    if not names_places:
+    if not any(isinstance(each, Example) and each.names_places for _, each in read_examples(traces, reading)):
         return plan
-    # A model can already read a crop that stands beside the question. One in mid-reply it has yet to learn to read.
-    usual = f"select=written,place={'append' if follows_text else 'prompt'}"
-    policy = usual if plan.policy == "auto" else plan.policy
+    policy = "select=written" if plan.policy == "auto" else plan.policy
     return replace(plan, policy=policy, max_image_tokens=plan.max_image_tokens or family.tile_tokens)
 
 
