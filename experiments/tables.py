@@ -50,6 +50,14 @@ def _markdown(header, rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
+def _comparable(rows, *names):
+    """A control is compared with the very models that it ran on."""
+    if len({ROWS[name].model for name in names}) > 1:
+        return [rows[name] for name in names]
+    seeds = set.intersection(*(set(rows[name].seed) for name in names))
+    return [rows[name][rows[name].seed.isin(seeds)] for name in names]
+
+
 def _tables_of(verdicts):
     rows = {name: own for name in ROWS if len(own := verdicts[verdicts.row == name])}
     unread = set(rows["base"].id[rows["base"].correct == 0])  # where the data would have had a look
@@ -79,7 +87,7 @@ def _tables_of(verdicts):
     ]
     yield _markdown(header, [line(*each) for each in rows.items()])
     contrasts = [
-        [ROWS[ours].label, ROWS[theirs].label, _shown(*difference(rows[ours], rows[theirs]))]
+        [ROWS[ours].label, ROWS[theirs].label, _shown(*difference(*_comparable(rows, ours, theirs)))]
         for ours, theirs in _CONTRASTS
         if ours in rows and theirs in rows
     ]

@@ -169,6 +169,8 @@ def findings(summaries: list[dict[str, Any]]) -> list[str]:
             direction = "better" if difference["value"] > 0 else "worse"
             verdict = f"{direction} than {first}" if difference["significant"] else f"no clear difference from {first}"
             low, high = difference["ci"]
+            if not difference["significant"] and low * high > 0 and len(summaries) > 2:
+                verdict += f", allowing for {len(summaries) - 1} comparisons"
             sentences.append(
                 f"{name}: {verdict} ({difference['value']:+.1f} points, 95% interval {low:+.1f} to {high:+.1f})."
             )
