@@ -99,6 +99,7 @@ def _multiply_columns(
     x: np.ndarray, panels: np.ndarray, steps: Any, bias: np.ndarray, gated: bool, out: np.ndarray, first: int, last: int
 ) -> None:
     (tokens, depth), (token_steps, output_steps) = x.shape, steps
+    is_int16 = len(token_steps) > 0
     per_column = 2 if gated else 1
     block = max(1, _BLOCK_BYTES // (4 * depth * TILE_ROWS)) * TILE_ROWS
     sums = np.empty((TILE_ROWS, LANES), np.float32)
@@ -121,12 +122,12 @@ def _multiply_columns(
                     False,
                     (at(panels, (panel, ahead, 0)), -(-LANES // tiles)),
                 )
+                for row in range(rows * is_int16):
+                    step = splat(token_steps[start + row]) * load(at(output_steps, (panel * LANES,)))
+                    store(at(sums, (row, 0)), load(at(sums, (row, 0))) * step)
                 for row in range(rows):
                     target = at(out, (start + row, column))
-                    value = load(at(sums, (row, 0)))
-                    if len(token_steps):
-                        value = value * splat(token_steps[start + row]) * load(at(output_steps, (panel * LANES,)))
-                    value = value + offset
+                    value = load(at(sums, (row, 0))) + offset
                     if panel % per_column:
                         value = silu(load(target)) * value
                     store(target, value)
