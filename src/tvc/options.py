@@ -198,5 +198,6 @@ class Options:
 
 def yielding_to(given: dict[str, Any], if_thinking: str | None) -> str | None:
     """An `if_thinking` that is inherited changes nothing that has been given since."""
-    changes = {name: value for name, value in json.loads(if_thinking or "{}").items() if given.get(name) is None}
-    return if_thinking if changes == json.loads(if_thinking or "{}") else json.dumps(changes)
+    inherited = json.loads(if_thinking or "{}")
+    changes = {name: value for name, value in inherited.items() if given.get(name) is None}
+    return if_thinking if changes == inherited else json.dumps(changes)

@@ -68,7 +68,7 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
         file = {"type": "file", "file": {"file_data": data_url("application/pdf", (tmp_path / "a.pdf").read_bytes())}}
         message["content"].insert(0, file)
         reply = client.chat.completions.create(model="tiny", messages=[message]).choices[0].message
-    assert (reply.content.strip(), reply.reasoning.strip()) == ("17", looking.text.removesuffix("17").strip())
+    assert (reply.content.strip(), reply.reasoning) == ("17", looking.text[0 if gap else 1 : -2])
 
 
 def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answer_likeliest(folders, qwen, tmp_path):

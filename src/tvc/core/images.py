@@ -250,7 +250,8 @@ def _eight_bit(image: Image.Image) -> Image.Image:
     def values(strip: Image.Image) -> np.ndarray:
         return np.nan_to_num(np.asarray(strip, dtype=np.float32))
 
-    extremes = [float(extreme(values(strip))) for _, strip in strips(image) for extreme in (np.min, np.max)]
+    by_strip = (values(strip) for _, strip in strips(image))
+    extremes = [float(extreme) for own in by_strip for extreme in (own.min(), own.max())]
     darkest, brightest = min(*extremes, 0), max(extremes)
     white = next((level for level in (1, 255, 65535) if brightest <= level), brightest)
     scale = 255 / (white - darkest)

@@ -42,8 +42,9 @@ class Vllm:
 
     def __call__(self, request: Request, continuation: Continuation) -> Generator[None, None, None]:
         path, prompt = self._prompt(request.context)
+        expected = self._family.count_tokens(request.context)
         for chunk in self._server.stream(self._server.root + path, self._body(path, prompt, request)):
-            self._check_prompt(path, chunk, request.context)
+            self._check_prompt(path, chunk, request.context, expected)
             for choice in chunk["choices"]:
                 add_tokens(continuation, self._family, choice.get("token_ids") or [], choice.get("finish_reason"))
                 yield
@@ -100,16 +101,15 @@ class Vllm:
         body = {"model": self._server.name, "messages": [{"role": "user", "content": [self._features_of(view)]}]}
         return next(self._server.stream(f"{self._server.root}{_CHAT}/render", body))["features"]
 
-    def _check_prompt(self, path: str, chunk: Record, context: Context) -> None:
+    def _check_prompt(self, path: str, chunk: Record, context: Context, expected: int) -> None:
         """Text that is tokenised anew may change its length, so there only the control tokens are compared."""
         family = self._family
         if path != _CHAT and (counted := (chunk.get("usage") or {}).get("prompt_tokens")):
-            expected = family.count_tokens(context)
             is_right = abs(counted - expected) <= 2 * bool(family.image_margin) * len(views_of(context))
         elif path == _CHAT and (read := chunk.get("prompt_token_ids")):
             sent = flatten(context, family).ids.tolist()
             controls = [[token for token in ids if token in family.chat.control_ids] for ids in (read, sent)]
-            counted, expected, is_right = len(read), len(sent), controls[0] == controls[1]
+            counted, is_right = len(read), controls[0] == controls[1]
             if is_right and read != sent:
                 self._tell_of_new_tokens()
         else:
