@@ -43,7 +43,14 @@ def complete(client, messages=None, stream=False, **fields):
             "It is tall. It is 5.",
             "\nLet me see the image again:",
         ),
-        ({"policy": "when=bridge,bridge=Again:"}, ["Aga is tall. Again:", "Five. A"], "Aga is tall. Five. A", "Again:"),
+        ({"policy": "when=bridge,bridge=Again:"}, ["Aga is. Again:", "Five. A"], "Aga is.\nFive. A", " Again:"),
+        (
+            {"policy": "when=box,bridge=Again:"},
+            ["It is Again: [page 1: 0 0 50 50]", "5"],
+            "It is 5",
+            " Again: [page 1: 0 0 50 50]",
+        ),
+        ({"policy": "when=box,bridge=Again:"}, ["Tall. Again: it is 5."], "Tall. Again: it is 5.", ""),
         ({"policy": "when=answer,bridge=Again:"}, ["Four.", " Five."], " Five.", "Four.\nAgain:"),
         ({"policy": "when=answer,bridge=Again:"}, ["Four.", ""], "Four.", "Four.\nAgain:"),
         ({"prompt": "describe"}, ["A bar.", " Five."], " Five.", f"A bar.\nQuestion: {QUESTION}\nAnswer:"),
@@ -58,6 +65,8 @@ def test_content_is_only_what_a_person_should_read(client, qwen, script, fields,
         content,
         reasoning,
     ]
+    script(qwen, *said)
+    assert qwen.ask(IMAGE, QUESTION, **fields).reply == content.strip()
 
 
 @pytest.mark.parametrize("policy", ["none", "zoom", "contrast=1", "when=every:3,max_looks=1"])
@@ -131,18 +140,6 @@ def test_a_request_is_one_line_of_the_log_without_its_text(qwen, caplog):
         complete(client, asking("My secret?"), max_tokens=2)
     (line,) = (message for message in caplog.messages if "status=" in message)
     assert ("status=200" in line, "completion_tokens=2" in line, "secret" in caplog.text) == (True, True, False)
-
-
-def test_a_bridge_without_a_place_costs_no_content_and_a_models_own_bridge_is_no_answer(client, qwen, script):
-    script(qwen, "Tall. Again: it is 5.")
-    assert complete(client, policy="when=box,bridge=Again:").choices[0].message.content.split() == [
-        "Tall.",
-        "it",
-        "is",
-        "5.",
-    ]
-    script(qwen, "Tall. Again:", "Five")
-    assert qwen.ask(IMAGE, QUESTION, policy="when=bridge,bridge=Again:").reply == "Tall.\nFive"
 
 
 def test_contrast_and_a_schema_leave_log_probabilities_the_models_own(qwen):

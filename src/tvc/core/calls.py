@@ -34,8 +34,16 @@ ZOOM_TOOL = {
 }
 
 
-def may_become_place(text: str) -> bool:
-    return " [page ".startswith(text[:7]) and len(text) < 40
+def start_of_call(text: str, bridge: str, last_token: str) -> int:
+    """Where the text's end begins to be what may yet become a call: white space, the bridge, and a place."""
+
+    def may_be_call(rest: str) -> bool:
+        if not rest.startswith(bridge):
+            return bridge.startswith(rest)
+        after = rest[len(bridge) :]
+        return len(after) < len(last_token) or (" [page ".startswith(after[:7]) and len(after) < 40)
+
+    return len(text[: next(at for at in range(len(text) + 1) if may_be_call(text[at:]))].rstrip())
 
 
 def place_text(view: LookView) -> str:

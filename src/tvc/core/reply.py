@@ -1,4 +1,4 @@
-"""Where a reply stands: reasoning, answering or done. Whatever needs to know asks this."""
+"""A reply while it is written: whether it is reasoning, answering or done, and which of its text counts."""
 
 from typing import Literal
 
@@ -62,3 +62,48 @@ class ReplyState:
         """What was held back."""
         self.phase = "done"
         return self._splitter.end_turn()
+
+
+class FinalReply:
+    """Of all that a model says, the last answer alone. It can be taken piece by piece while it is written."""
+
+    def __init__(self) -> None:
+        self.untaken = ""
+        self._last_taken = self._draft = ""
+        self._after_look = False
+
+    def write(self, said: str) -> None:
+        if self._after_look and said:  # the image stood between: "5." and "5" are not 5.5
+            before, self._after_look = self.untaken[-1:] or self._last_taken, False
+            if before.strip() and said[0].strip():
+                said = ("\n" if before in ".!?。" else " ") + said
+        self.untaken += said
+
+    def look(self, call: str, restarts: bool) -> str:
+        """Returns what turns out to be no part of the reply: the model's call and, if a new reply begins, a draft."""
+        said, kept = self.untaken, self.untaken.removesuffix(call)
+        kept = kept.rstrip() if call else kept
+        self.untaken, self._after_look = "" if restarts else kept, not restarts
+        if restarts and kept.strip():
+            self._draft = kept.strip()
+        return said[len(self.untaken) :]
+
+    def cue(self) -> str:
+        """Returns what only led up to the answer."""
+        said, self.untaken, self._draft, self._after_look = self.untaken, "", "", False
+        return said
+
+    def take(self, characters: int) -> str:
+        """Only for text that no look or cue can set aside."""
+        characters *= self._has_begun
+        taken, self.untaken = self.untaken[:characters], self.untaken[characters:]
+        self._last_taken = taken[-1:] or self._last_taken
+        return taken
+
+    def finish(self) -> str:
+        """The rest. A reply that is empty leaves the one before it."""
+        return self.untaken if self._has_begun else self._draft or self.untaken
+
+    @property
+    def _has_begun(self) -> bool:
+        return bool(self._last_taken or self.untaken.strip())

@@ -9,7 +9,7 @@ from typing import Any, Literal
 from tvc.core.answers import extract_answer
 from tvc.core.context import LookView
 from tvc.core.images import Picture
-from tvc.core.reply import ReplyState
+from tvc.core.reply import FinalReply, ReplyState
 from tvc.core.thinking import with_thinking
 from tvc.core.thumbnails import image_uri, with_boxes
 
@@ -170,22 +170,19 @@ class Trace:
     @property
     def reply(self) -> str:
         """The last answer alone, without thinking, drafts or bridges. One that is empty leaves the one before."""
-        state, standing, current = ReplyState(self.opens_thinking), "", ""
+        state, final = ReplyState(self.opens_thinking), FinalReply()
         for index, part in enumerate(self.parts):
             _, said = follow(state, part)
-            current = current.removesuffix(part.call) if isinstance(part, Look) else current
             if isinstance(part, Segment):
-                current += said
+                final.write(said)
             elif isinstance(part, Cue):
-                standing = current = ""
-            elif Trace(self.parts[index - 1 : index]).is_restarted_by(part):
-                standing, current = current.strip() or standing, ""
-            else:  # the image stood between: "5." and "5" are not 5.5
-                current = current.rstrip() if part.call else current
-                current += "\n" if current.rstrip().endswith((".", "!", "?", "。")) else " "
+                final.cue()
+            else:
+                final.look(part.call, Trace(self.parts[index - 1 : index]).is_restarted_by(part))
         # A model may state its answer before it closes its thinking, and add nothing.
         only_thought = "" if state.thinking else with_thinking(self.reasoning, "")
-        return (current + state.finish()[1]).strip() or standing or only_thought
+        final.write(state.finish()[1])
+        return final.finish().strip() or only_thought
 
     @property
     def reasoning(self) -> str:

@@ -4,17 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from itertools import starmap
 
-from tvc.core.calls import may_become_place
-from tvc.core.reply import ReplyState
+from tvc.core.calls import start_of_call
+from tvc.core.reply import FinalReply, ReplyState
 from tvc.core.storage import Record
-from tvc.core.thinking import read_thinking
-from tvc.core.trace import NEW_REPLY, Look, Segment, Trace, follow
+from tvc.core.trace import Cue, Look, Segment, Trace, follow
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Engine
 from tvc.inference.reasoner import Event, Reasoner
 from tvc.models.renderer import Renderer
 from tvc.policy import Policy
-from tvc.policy.triggers import Box
 
 
 class StopFinder:
@@ -37,12 +35,6 @@ class StopFinder:
         self._held = text[settled:]
         return text[:settled]
 
-    def take_out(self, piece: str) -> tuple[str, str]:
-        """Like `feed`, but the text goes on after a stop string. Returns (the text, the stop string if one ended)."""
-        text, passed = self._held + piece, self.feed(piece)
-        found, self.found = self.found or "", None
-        return passed + (self.feed(text[len(passed) + len(found) :]) if found else ""), found
-
     def flush(self) -> str:
         held, self._held = self._held, ""
         return held
@@ -56,25 +48,18 @@ class Choice:
 
     def __init__(self, index: int, renderer: Renderer, stops: Sequence[str], send: Callable[[Record], None]) -> None:
         self._index, self._renderer, self._send = index, renderer, send
-        self._state, self._stops = ReplyState(renderer.opens_thinking), StopFinder(stops)
+        self._state, self._final, self._stops = ReplyState(renderer.opens_thinking), FinalReply(), StopFinder(stops)
         self._reasoning: list[str] = []
         self._content: list[str] = []
-        self._held = ""  # until it is known to be no draft
-        self._last_said = ""
-        self._may_be_draft = self._after_look = False
-        self._place: str | None = None  # what has followed a bridge, while it may be a page and a box
         self.trace = Trace()
 
     def write(self, engine: Engine, policy: Policy) -> Coroutine[None]:
         self._reasoner = Reasoner(engine, self._renderer, policy, self._index, self._hear)
-        self._names_place, self._look_restarts = Box() in policy.when, policy.place in NEW_REPLY
-        self._calls = StopFinder([policy.bridge_text] if any(each.is_models_call for each in policy.when) else [])
+        self._bridge = policy.bridge_text if any(each.is_models_call for each in policy.when) else None
         self.trace = yield from self._reasoner.run()
-        reasoning, content = self._state.finish()
-        content = self._held + (self._place or "") + self._calls.flush() + content
-        if self._may_be_draft and not "".join([*self._content, content]).strip():  # the draft stands
-            content = read_thinking(self.trace.reply).content
-        self._say(reasoning, self._stops.feed(content) + self._stops.flush())
+        reasoning, said = self._state.finish()
+        self._final.write(said)
+        self._say(reasoning, self._stops.feed(self._final.finish()) + self._stops.flush())
         self._send(self._ending() | {"delta": {}})
 
     def whole(self) -> Record:
@@ -82,37 +67,26 @@ class Choice:
         return self._ending() | {"message": message | _as_reasoning("".join(self._reasoning))}
 
     def _hear(self, event: Event) -> None:
+        reasoner, final = self._reasoner, self._final
         reasoning, said = follow(self._state, event)
-        if not isinstance(event, str):
-            restarts = not isinstance(event, Look) or self._reasoner.has_restarted
-            self._held, place, self._place = self._held + self._calls.flush(), self._place or "", None
-            self._say(self._held * restarts + place + reasoning + said, "")
-            self._held, self._after_look = "" if restarts else self._held, not restarts
-        elif self._reasoner.will_be_cued:
+        if isinstance(event, Look):
+            self._say(final.look(event.call, reasoner.has_restarted) + reasoning + said, "")
+            self._send({"index": self._index, "delta": {}, "finish_reason": None, "look": asdict(event)})
+        elif isinstance(event, Cue):
+            self._say(final.cue() + reasoning + said, "")
+        elif reasoner.will_be_cued:
             self._say(reasoning + said, "")
         else:
-            said, bridge = self._calls.take_out(said)
-            if bridge and self._look_restarts:  # all before it was a draft
-                reasoning, self._held, said = reasoning + self._held + said, "", ""
-            reasoning += bridge
-            if self._place is not None:
-                self._place, said = (
-                    (self._place + said, "") if may_become_place(self._place + said) else (None, self._place + said)
-                )
-            elif bridge and self._names_place:
-                self._place = ""
-            if self._after_look and said:  # the image stood between: "5." and "5" are not 5.5
-                touches = self._last_said.strip() and said[0].strip()
-                said, self._after_look = f" {said}" if touches else said, False
-            self._last_said = said[-1:] or self._last_said
-            self._held += said
-            self._may_be_draft |= (holds := self._reasoner.may_restart)
-            self._say(reasoning, "" if holds else self._stops.feed(self._held))
-            self._held = self._held if holds else ""
+            final.write(said)
+            self._say(reasoning, self._stops.feed(final.take(self._settled(said))))
         if self._stops.found is not None:
-            self._reasoner.halt()
-        if isinstance(event, Look):
-            self._send({"index": self._index, "delta": {}, "finish_reason": None, "look": asdict(event)})
+            reasoner.halt()
+
+    def _settled(self, newest: str) -> int:
+        """How much of the reply's unsent text is sure to be neither a draft nor a call."""
+        if self._reasoner.may_restart:
+            return 0
+        return start_of_call(self._final.untaken, self._bridge, newest) if self._bridge else len(self._final.untaken)
 
     def _logprobs(self) -> Record | None:
         """Of every token that the model wrote, reasoning included."""
