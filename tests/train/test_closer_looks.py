@@ -16,6 +16,8 @@ from tvc.cli.main import run
 from tvc.core.calls import called_view, place_text
 from tvc.core.images import data_url
 from tvc.curate import curate_zoom
+from tvc.policy.crops import Anywhere
+from tvc.policy.selection import Scene
 from tvc.synth import SynthOptions, synth
 from tvc.train import train
 
@@ -45,7 +47,7 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
             "question": "Total?",
             "image": tmp_path / "a.pdf",
             "answer": "17",
-            "boxes": [[0.2, 0.8, 0.4, 0.85]],
+            "boxes": [[0.2, 0.86, 0.4, 0.9]],
             "box_pages": [2],
         },
         {"question": "Name?", "image": tmp_path / "a.pdf", "answer": "Oak"},
@@ -60,15 +62,15 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
 
     model = tvc.load(tmp_path / "model")
     looking, plain = model.ask_many([(tmp_path / "a.pdf", question) for question in ("Total?", "Name?")])
-    assert looking.text == f"\nLet me see the image again: [page 2: 0 75 100 94]{gap}17"
-    assert [(view.image, view.box) for view in looking.looks[0].views] == [(1, (0, 0.75, 1, 0.94))]
+    assert looking.text == f"\nLet me see the image again: [page 2: 0 75 100 100]{gap}17"
+    assert [(view.image, view.box) for view in looking.looks[0].views] == [(1, (0, 0.75, 1, 1))]
     assert (looking.reply, plain.reply, plain.looks) == ("17", "Oak", [])
     with serving(model) as client:
         (message,) = asking("Total?")
         file = {"type": "file", "file": {"file_data": data_url("application/pdf", (tmp_path / "a.pdf").read_bytes())}}
         message["content"].insert(0, file)
         reply = client.chat.completions.create(model="tiny", messages=[message]).choices[0].message
-    assert (reply.content.strip(), reply.reasoning) == ("17", looking.text[0 if gap else 1 : -2])
+    assert (reply.content.strip(), reply.reasoning) == ("17", looking.text[:-2])
 
 
 def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answer_likeliest(folders, qwen, tmp_path):
@@ -79,7 +81,7 @@ def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answ
     oracle = Oracle(folders["qwen2_vl"])
 
     def likelihood(top):
-        crop = IMAGE.crop((0, int(560 * top / 32), 280, -int(-560 * (top + 6) // 32)))
+        crop = IMAGE.crop((0, int(560 * top / 32), 280, -int(-560 * (top + 8) // 32)))
         (first, first_cells), (second, second_cells) = oracle.image(IMAGE, 1), oracle.image(crop, 1)
         prompt = "<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n"
         ids, answer = oracle.ids(f"{prompt}{first}{second}Why?<|im_end|>\n<|im_start|>assistant\n"), oracle.ids("Fir")
@@ -87,7 +89,7 @@ def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answ
         return logits.log_softmax(-1)[range(len(answer)), answer].sum()
 
     assert summary["sources"] == {"likelihood": 1}
-    assert look["box"][1] == max([*range(0, 26, 3), 26], key=likelihood) / 32
+    assert look["box"][1] == max(range(0, 25, 4), key=likelihood) / 32
 
 
 def test_a_ledgers_box_holds_its_code_and_the_command_makes_examples_of_it(folders, tmp_path):
@@ -132,3 +134,19 @@ def test_a_crop_that_follows_some_text_is_appended_so_that_the_text_stays(folder
     assert "place=append,select=written" in train(traces, tmp_path / "usual", model=model, max_steps=1)["policy"]
     with pytest.raises(tvc.InputError, match="use place=append"):
         train(traces, tmp_path / "asked", model=model, policy="select=written,place=prompt")
+
+
+def test_of_the_places_that_hold_its_answer_a_problem_is_taught_the_one_usual_for_its_question(qwen, tmp_path):
+    tops = [("Total?", 0.40), ("Total?", 0.28), ("Total?", 0.45), ("Date?", 0.45)]
+    problems = [
+        {"question": question, "image": IMAGE, "answer": "17", "boxes": [[0.2, top, 0.4, top + 0.02]]}
+        for question, top in tops
+    ]
+    curate_zoom(qwen, problems, tmp_path, max_image_tokens=16)
+    assert [each["looks"][0]["box"][1] for each in lines(tmp_path / "traces.jsonl")] == [0.25, 0.25, 0.25, 0.375]
+
+
+def test_the_random_control_for_a_written_box_has_its_size():
+    scene = Scene([(280, 560)], "Again: [page 1: 0 25 50 50]")
+    (left, top, right, bottom), *_ = (view.box for view in Anywhere(1).views(scene))
+    assert (right - left, bottom - top) == (0.5, 0.25)

@@ -31,6 +31,7 @@ from tvc.policy.triggers import Start
 from tvc.runs.folder import RunFolder
 
 _ANSWER_TOKENS = 64
+_NEARLY_AS_HELPFUL = 0.75  # of the best crop's gain in log-likelihood
 _CLOSER = Policy("zoom")
 
 
@@ -87,35 +88,41 @@ def curate_zoom(
 
 
 def _choice(model: Model, renderer: Renderer, item: Item) -> Coroutine[Record]:
-    """No look where the first view is enough; else at the problem's box; else where the answer becomes likeliest."""
+    """No look where the first view is enough. Else the places that would help, the best first."""
     plain = yield from Reasoner(model.engine, renderer, Policy()).run()
     if not renderer.pictures or grade(plain.reply, item.key.strict(), plain.finished).score == 1:
-        return {"source": "first_view"}
-    scene = renderer.scene(Trace())
+        return {"source": "first_view", "places": []}
     if item.boxes or item.has_unread_boxes:
-        view = _place_of_box(scene)
-        return {"source": "boxes", "image": view.image, "box": view.box}
-    views = list(Sweep(MAX_CROPS + 1).views(scene))
+        source, views = "boxes", _places_of_boxes(renderer.scene(Trace()))
+    else:
+        source, views = "likelihood", (yield from _places_that_help(model, renderer, item.key.golds[0]))
+    return {"source": source if views else "no_crop_helps", "places": [(view.image, *view.box) for view in views]}
+
+
+def _places_of_boxes(scene: Scene) -> list[LookView]:
+    """The fixed places that hold a box, the nearest to the first box first; or else a crop around that box."""
+    (centred,) = Boxes(1).views(scene)
+    places = (
+        replace(view, image=page)
+        for page in dict.fromkeys(box.image for box in scene.boxes)
+        for view in Sweep(MAX_CROPS).views(replace(scene, sizes=[scene.sizes[page]]))
+    )
+    holding = [view for view in places if any(map(view.holds, scene.boxes))]
+    return sorted(holding, key=lambda view: (view.image != centred.image, dist(view.box, centred.box))) or [centred]
+
+
+def _places_that_help(model: Model, renderer: Renderer, answer: str) -> Coroutine[list[LookView]]:
+    """The place under which the answer is likeliest, and then those that help nearly as much."""
+    views = list(Sweep(MAX_CROPS + 1).views(renderer.scene(Trace())))
     if len(views) > MAX_CROPS:  # too many pages to try each place, so those that the model reads
         look = yield from make_look(model.engine, renderer, replace(_CLOSER, select=Zoom(MAX_CROPS)), Trace(), Start())
         views = list(look.views) if look else []
     unaided, *aided = yield from gather(
-        _likelihood(model, renderer, shown, item.key.golds[0]) for shown in ([], *([view] for view in views))
+        _likelihood(model, renderer, shown, answer) for shown in ([], *([view] for view in views))
     )
-    if max(aided, default=unaided) <= unaided:
-        return {"source": "no_crop_helps"}
-    best = views[aided.index(max(aided))]
-    return {"source": "likelihood", "image": best.image, "box": best.box}
-
-
-def _place_of_box(scene: Scene) -> LookView:
-    """The nearest of a few fixed places that holds it, since those are easier to learn than any place at all."""
-    (centred,), box = Boxes(1).views(scene), scene.boxes[0]
-    page = replace(scene, sizes=[scene.sizes[box.image]])
-    places = (replace(view, image=box.image) for view in Sweep(MAX_CROPS).views(page))
-    return min(
-        (view for view in places if view.holds(box)), key=lambda view: dist(view.box, centred.box), default=centred
-    )
+    gains = {view: each - unaided for view, each in zip(views, aided, strict=True) if each > unaided}
+    ranked = sorted(gains, key=gains.__getitem__, reverse=True)
+    return [view for view in ranked if gains[view] >= _NEARLY_AS_HELPFUL * gains[ranked[0]]]
 
 
 def _likelihood(model: Model, renderer: Renderer, views: list[LookView], answer: str) -> Coroutine[float]:
@@ -128,9 +135,16 @@ def _likelihood(model: Model, renderer: Renderer, views: list[LookView], answer:
 
 
 def _examples(problems: ProblemSet, chosen: dict[str, Record], prompt: str | None) -> Iterator[Example]:
+    """Of the places that help a problem, it is taught the one that helps the most problems with its question.
+
+    A model writes a box digit by digit. Taught a different one of several good boxes each time, it learns none.
+    """
+    places = {name: list(map(tuple, choice["places"])) for name, choice in chosen.items()}
+    votes = Counter((item.question, place) for item in problems for place in places.get(item.id, ()))
     for item in problems:
-        if (choice := chosen.get(item.id)) and choice["source"] != "no_crop_helps":
-            looks = (Revisit(0, image=choice["image"], box=choice["box"]),) if "box" in choice else ()
+        if item.id in chosen and chosen[item.id]["source"] != "no_crop_helps":
+            usual = sorted(places[item.id], key=lambda place: -votes[item.question, place])[:1]
+            looks = tuple(Revisit(0, image=place[0], box=place[1:]) for place in usual)
             images = tuple(find_image(cell, item.row.source) for cell in item.images)
             question, answer = item.wording(prompt), item.key.golds[0]
             yield Example(item.id, question, images, answer, item.key, looks, item.history, verified=True)

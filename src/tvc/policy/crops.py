@@ -14,35 +14,34 @@ from tvc.core.errors import InputError
 from tvc.policy.selection import HEAT_SIDE, Scene, Selector
 
 MAX_CROPS = 64
-# Of an image's longer side. A crop is wide, because a square one cuts lines of print in two.
-_WIDTH, _HEIGHT = 0.45, 0.19
 _NEARLY_WHOLE = 0.8
 _CROPS_A_PAGE, _CROPS_A_FURTHER_PAGE, _MOST_BY_DEFAULT = 3, 2, 8
 
 Window = tuple[int, int, int]  # an image, and a top row and left column in its heat map
 
 
-def _shape(size: tuple[int, int]) -> tuple[int, int]:
-    """A crop's rows and columns in the heat map."""
-    rows, columns = (
-        round(HEAT_SIDE * share * max(size) / side) for share, side in ((_HEIGHT, size[1]), (_WIDTH, size[0]))
-    )
-    return min(rows, HEAT_SIDE), HEAT_SIDE if columns > _NEARLY_WHOLE * HEAT_SIDE else columns
-
-
 @dataclass(frozen=True)
 class Crops(Selector):
     count: int | None = None  # by default three, and more for more pages
     starts_coarse = True
+    # Of an image's longer side. A crop is wide, because a square one cuts lines of print in two.
+    width, height = 0.45, 0.19
 
     def windows(self, scene: Scene) -> Iterator[Window]:
         """The best first."""
         raise NotImplementedError
 
+    def shape(self, scene: Scene, image: int) -> tuple[int, int]:
+        """A crop's rows and columns in the heat map."""
+        width, height = scene.sizes[image]
+        longer = HEAT_SIDE * max(width, height)
+        rows, columns = round(longer * self.height / height), round(longer * self.width / width)
+        return min(rows, HEAT_SIDE), HEAT_SIDE if columns > _NEARLY_WHOLE * HEAT_SIDE else columns
+
     def views(self, scene: Scene) -> Iterable[LookView]:
         usual = min(_MOST_BY_DEFAULT, _CROPS_A_PAGE + _CROPS_A_FURTHER_PAGE * (len(scene.sizes) - 1))
         for image, top, left in dict.fromkeys(islice(self.windows(scene), self.count or usual)):
-            rows, columns = _shape(scene.sizes[image])
+            rows, columns = self.shape(scene, image)
             box = (left / HEAT_SIDE, top / HEAT_SIDE, (left + columns) / HEAT_SIDE, (top + rows) / HEAT_SIDE)
             yield LookView(image, box, scene.tile_tokens)
 
@@ -56,7 +55,7 @@ class Zoom(Crops):
     needs_heat = True
 
     def windows(self, scene: Scene) -> Iterator[Window]:
-        heat, shapes = np.array(scene.heat), list(map(_shape, scene.sizes))
+        heat, shapes = np.array(scene.heat), [self.shape(scene, image) for image in range(len(scene.sizes))]
         while heat.any():
             sums = [sliding_window_view(own, shape).sum((2, 3)) for own, shape in zip(heat, shapes, strict=True)]
             image = int(np.argmax([each.max() for each in sums]))
@@ -68,10 +67,17 @@ class Zoom(Crops):
 class Anywhere(Crops):
     """At random, but the same for the same problem."""
 
+    def shape(self, scene: Scene, image: int) -> tuple[int, int]:
+        """As the control for a box that the model wrote, a crop has that box's size."""
+        if not (view := called_view(scene.text)):
+            return super().shape(scene, image)
+        left, top, right, bottom = view.box
+        return max(1, round(HEAT_SIDE * (bottom - top))), max(1, round(HEAT_SIDE * (right - left)))
+
     def windows(self, scene: Scene) -> Iterator[Window]:
         chance = Random(repr((scene.question, scene.sizes, scene.looks)))
         while True:
-            rows, columns = _shape(scene.sizes[image := chance.randrange(len(scene.sizes))])
+            rows, columns = self.shape(scene, image := chance.randrange(len(scene.sizes)))
             yield image, chance.randint(0, HEAT_SIDE - rows), chance.randint(0, HEAT_SIDE - columns)
 
     def __str__(self) -> str:
@@ -79,11 +85,14 @@ class Anywhere(Crops):
 
 
 class Sweep(Crops):
-    """Every place, each crop half over the last."""
+    """The places that a model is taught to name, each half over the last."""
+
+    width, height = 0.55, 0.25  # larger, since a model names a place less surely than its attention finds one
 
     def windows(self, scene: Scene) -> Iterator[Window]:
-        for image, size in enumerate(scene.sizes):
-            starts = ([*range(0, HEAT_SIDE - length, -(-length // 2)), HEAT_SIDE - length] for length in _shape(size))
+        for image in range(len(scene.sizes)):
+            lengths = self.shape(scene, image)
+            starts = ([*range(0, HEAT_SIDE - length, -(-length // 2)), HEAT_SIDE - length] for length in lengths)
             yield from product([image], *starts)
 
 
@@ -96,7 +105,7 @@ class Boxes(Crops):
                 "The problem has no usable `boxes`; give left, top, right and bottom in fractions of a page."
             )
         for view in scene.boxes:
-            (rows, columns), (left, top, right, bottom) = _shape(scene.sizes[view.image]), view.box
+            (rows, columns), (left, top, right, bottom) = self.shape(scene, view.image), view.box
             yield view.image, _centred(top, bottom, rows), _centred(left, right, columns)
 
 
