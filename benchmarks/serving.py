@@ -26,7 +26,7 @@ import psutil
 from huggingface_hub import snapshot_download
 from shared import DESCRIBE, SMOLVLM, Row, draw_chart
 
-from tvc.engine.devices import has_narrow_instructions
+from tvc.engine.cpu.host import has_narrow_instructions
 
 TVC = Path(sys.executable).with_name("tvc")
 RACES = ((1, 64), (1, 256), (16, 128), (16, 8))  # clients, and the most tokens for each

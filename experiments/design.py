@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from tvc.engine.devices import has_narrow_instructions
+from tvc.engine.cpu.host import has_narrow_instructions
 
 BASE = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PROMPT = "{question}\nGive a very brief answer."

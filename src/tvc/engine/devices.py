@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from tvc.core.errors import InputError, first_line
+from tvc.engine.cpu.host import has_narrow_instructions
 from tvc.engine.cuda.device import CudaDevice
 from tvc.engine.cuda.self_test import check_kernels
 from tvc.engine.decoder import attention_shape
@@ -34,12 +35,6 @@ def default_models(device: torch.device) -> list[str]:
         return ["HuggingFaceTB/SmolVLM-256M-Instruct"]
     roomy = torch.cuda.get_device_properties(device).total_memory >= 22 * 2**30
     return ["Qwen/Qwen2-VL-7B-Instruct"] * roomy + ["Qwen/Qwen2-VL-2B-Instruct"]
-
-
-def has_narrow_instructions() -> bool:
-    from llvmlite.binding import get_host_cpu_features
-
-    return all(get_host_cpu_features().get(name) for name in ("avx512bf16", "avx512vnni"))
 
 
 def settle_dtype(family: Family, device_type: str, name: str) -> str:

@@ -7,24 +7,40 @@ Each intrinsic returns its signature and a function that emits its instructions.
 import math
 import operator
 from collections.abc import Callable
+from itertools import product
 from typing import Any
 
 from llvmlite import ir
+from more_itertools import chunked
 from numba import njit, types
 from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
-LANES = 16
+from tvc.engine.cpu.host import has_narrow_instructions
+from tvc.engine.cpu.instructions import (
+    FLOATS,
+    HALVES,
+    INTS,
+    LANES,
+    add_bfloat16_products,
+    add_int8_products,
+    add_int16_products,
+    broadcast,
+    call,
+    fetch_ahead,
+    fma,
+    load_bfloat16,
+    load_vector,
+    power_of_two,
+    store_vector,
+    times_power_of_two,
+    to_bfloat16,
+)
+
 # Six rows of 16 floats fill 12 of AVX2's 16 registers, leaving room for the operands.
 TILE_ROWS = 6
 # Twelve rows of two vectors fill 24 of AVX-512's 32.
 DOT_ROWS, DOT_COLUMNS = 12, 2 * LANES
-
-_INT32 = ir.IntType(32)
-_FLOATS = ir.VectorType(ir.FloatType(), LANES)
-_INTS = ir.VectorType(_INT32, LANES)
-_HALVES = ir.VectorType(ir.IntType(16), LANES)
-_PAIRS = ir.VectorType(_INT32, LANES // 2)
 
 Emitter = tuple[Any, Callable[..., Any]]
 
@@ -40,61 +56,11 @@ vector = _Vector()
 @register_model(_Vector)
 class _VectorModel(models.PrimitiveModel):
     def __init__(self, manager: Any, numba_type: Any) -> None:
-        super().__init__(manager, numba_type, _FLOATS)
-
-
-def _call(builder: Any, name: str, result: Any, *args: Any) -> Any:
-    signature = ir.FunctionType(result, [arg.type for arg in args])
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, name), args)
-
-
-def _splat(builder: Any, scalar: Any) -> Any:
-    first = builder.insert_element(_FLOATS(ir.Undefined), scalar, _INT32(0))
-    return builder.shuffle_vector(first, first, _INTS([0] * LANES))
-
-
-def _fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
-    return _call(builder, f"llvm.fmuladd.v{LANES}f32", _FLOATS, left, right, addend)
-
-
-def _add_int16_products(builder: Any, left: Any, right: Any, addend: Any) -> Any:
-    """Each lane is a word of two int16, whose products add up in int32. Written so that LLVM finds `pmaddwd`."""
-    halves, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
-    products = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in (left, right)))
-    even, odd = (builder.shuffle_vector(products, products, _INTS(list(range(at, 2 * LANES, 2)))) for at in (0, 1))
-    return builder.bitcast(builder.add(builder.bitcast(addend, _INTS), builder.add(even, odd)), _FLOATS)
-
-
-def _load(builder: Any, pointer: Any, kind: Any = _FLOATS) -> Any:
-    return builder.load(builder.bitcast(pointer, kind.as_pointer()), align=2)
-
-
-def _store(builder: Any, pointer: Any, value: Any) -> None:
-    builder.store(value, builder.bitcast(pointer, value.type.as_pointer()), align=1)
-
-
-def _prefetch(builder: Any, pointer: Any) -> None:
-    _call(
-        builder,
-        "llvm.prefetch.p0",
-        ir.VoidType(),
-        builder.bitcast(pointer, cgutils.voidptr_t),
-        _INT32(0),
-        _INT32(3),
-        _INT32(1),
-    )
+        super().__init__(manager, numba_type, FLOATS)
 
 
 def _strided(matrix: Any) -> Any:
     return types.Tuple((matrix[0], types.intp))
-
-
-def _load_bfloat16(builder: Any, pointer: Any) -> Any:
-    """Widen 16 bf16 values stored as pairs (i, i + 8): one shift and one mask, both exact."""
-    pairs = _load(builder, pointer, _PAIRS)
-    low = builder.shl(pairs, _PAIRS([16] * _PAIRS.count))
-    high = builder.and_(pairs, _PAIRS([-0x10000] * _PAIRS.count))
-    return builder.bitcast(builder.shuffle_vector(low, high, _INTS(list(range(LANES)))), _FLOATS)
 
 
 @intrinsic
@@ -116,24 +82,24 @@ def load(_: Any, pointer: Any) -> Emitter:
 
     def widen(_context: Any, builder: Any, _: Any, args: Any) -> Any:
         return builder.bitcast(
-            builder.shl(builder.zext(_load(builder, args[0], _HALVES), _INTS), _INTS([16] * LANES)), _FLOATS
+            builder.shl(builder.zext(load_vector(builder, args[0], HALVES), INTS), INTS([16] * LANES)), FLOATS
         )
 
-    return vector(pointer), widen if pointer.dtype == types.uint16 else lambda _c, builder, _s, args: _load(
+    return vector(pointer), widen if pointer.dtype == types.uint16 else lambda _c, builder, _s, args: load_vector(
         builder, args[0]
     )
 
 
 @intrinsic
 def store(_: Any, pointer: Any, value: Any) -> Emitter:
-    """As float32, or rounded to bfloat16, which only a CPU with those instructions can do."""
+    """As float32, or rounded to bfloat16."""
 
     def narrow(_context: Any, builder: Any, _: Any, args: Any) -> None:
-        _store(builder, args[0], _call(builder, "llvm.x86.avx512bf16.cvtneps2bf16.512", _HALVES, args[1]))
+        store_vector(builder, args[0], to_bfloat16(builder, args[1]))
 
     return types.void(
         pointer, vector
-    ), narrow if pointer.dtype == types.uint16 else lambda _c, builder, _s, args: _store(builder, *args)
+    ), narrow if pointer.dtype == types.uint16 else lambda _c, builder, _s, args: store_vector(builder, *args)
 
 
 @intrinsic
@@ -141,14 +107,16 @@ def store_bytes(_: Any, pointer: Any, value: Any) -> Emitter:
     """Values from 0 to 255, rounded down."""
 
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> None:
-        _store(builder, args[0], builder.trunc(builder.fptosi(args[1], _INTS), ir.VectorType(ir.IntType(8), LANES)))
+        store_vector(
+            builder, args[0], builder.trunc(builder.fptosi(args[1], INTS), ir.VectorType(ir.IntType(8), LANES))
+        )
 
     return types.void(pointer, vector), emit
 
 
 @intrinsic
 def splat(_: Any, scalar: Any) -> Emitter:
-    return vector(types.float32), lambda _c, builder, _s, args: _splat(builder, args[0])
+    return vector(types.float32), lambda _c, builder, _s, args: broadcast(builder, args[0])
 
 
 @intrinsic
@@ -164,14 +132,14 @@ def maximum(_: Any, left: Any, right: Any) -> Emitter:
 @intrinsic
 def lane_max(_: Any, value: Any) -> Emitter:
     name = f"llvm.vector.reduce.fmax.v{LANES}f32"
-    return types.float32(vector), lambda _c, builder, _s, args: _call(builder, name, ir.FloatType(), *args)
+    return types.float32(vector), lambda _c, builder, _s, args: call(builder, name, ir.FloatType(), *args)
 
 
 @intrinsic
 def lane_sum(_: Any, value: Any) -> Emitter:
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
         name = f"llvm.vector.reduce.fadd.v{LANES}f32"
-        return _call(builder, name, ir.FloatType(), ir.FloatType()(0), args[0])
+        return call(builder, name, ir.FloatType(), ir.FloatType()(0), args[0])
 
     return types.float32(vector), emit
 
@@ -185,20 +153,18 @@ def exp(_: Any, value: Any) -> Emitter:
 
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
         def constant(number: float) -> Any:
-            return _FLOATS([number] * LANES)
+            return FLOATS([number] * LANES)
 
         too_small = builder.fcmp_ordered("<", args[0], constant(-60))
         x = builder.select(builder.fcmp_ordered(">", args[0], constant(88)), constant(88), args[0])
         x = builder.select(too_small, constant(0), x)
-        n = _call(builder, f"llvm.rint.v{LANES}f32", _FLOATS, builder.fmul(x, constant(1 / math.log(2))))
+        n = call(builder, f"llvm.rint.v{LANES}f32", FLOATS, builder.fmul(x, constant(1 / math.log(2))))
         coarse_ln2 = 355 / 512  # few enough bits that its product with n is exact
-        r = _fma(builder, n, constant(coarse_ln2 - math.log(2)), _fma(builder, n, constant(-coarse_ln2), x))
+        r = fma(builder, n, constant(coarse_ln2 - math.log(2)), fma(builder, n, constant(-coarse_ln2), x))
         series = constant(1 / math.factorial(7))
         for power in reversed(range(7)):
-            series = _fma(builder, series, r, constant(1 / math.factorial(power)))
-        exponent = builder.add(builder.fptosi(n, _INTS), _INTS([127] * LANES))
-        scale = builder.bitcast(builder.shl(exponent, _INTS([23] * LANES)), _FLOATS)
-        return builder.select(too_small, constant(0), builder.fmul(series, scale))
+            series = fma(builder, series, r, constant(1 / math.factorial(power)))
+        return builder.select(too_small, constant(0), builder.fmul(series, power_of_two(builder, n)))
 
     return vector(vector), emit
 
@@ -208,16 +174,13 @@ def rough_exp2(_: Any, value: Any) -> Emitter:
     """2^x for x <= 0, within 1e-4: closer than bfloat16 can tell."""
 
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> Any:
-        lowest = _FLOATS([-100.0] * LANES)
+        lowest = FLOATS([-100.0] * LANES)
         x = builder.select(builder.fcmp_ordered(">", lowest, args[0]), lowest, args[0])
-        whole = _call(builder, f"llvm.floor.v{LANES}f32", _FLOATS, x)
-        series = _FLOATS([0.07711909] * LANES)
+        whole = call(builder, f"llvm.floor.v{LANES}f32", FLOATS, x)
+        series = FLOATS([0.07711909] * LANES)
         for coefficient in (0.22756439, 0.69514614, 1.0):
-            series = _fma(builder, series, builder.fsub(x, whole), _FLOATS([coefficient] * LANES))
-        everywhere, current_rounding = ir.IntType(16)(-1), _INT32(4)
-        return _call(
-            builder, "llvm.x86.avx512.mask.scalef.ps.512", _FLOATS, series, whole, series, everywhere, current_rounding
-        )
+            series = fma(builder, series, builder.fsub(x, whole), FLOATS([coefficient] * LANES))
+        return times_power_of_two(builder, series, whole)
 
     return vector(vector), emit
 
@@ -249,7 +212,7 @@ def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, 
     Every output is summed in order of depth by its own accumulator, so it does not depend on the other rows.
     That is what makes the CPU engine's results identical, bit for bit, however requests are batched.
     """
-    load_right = _load_bfloat16 if right[0].dtype == types.uint16 else _load
+    load_right = load_bfloat16 if right[0].dtype == types.uint16 else load_vector
     is_int16 = right[0].dtype == types.int32
 
     def emit(context: Any, builder: Any, _: Any, args: Any) -> None:
@@ -264,20 +227,22 @@ def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, 
             with builder.if_then(builder.icmp_signed("==", rows, rows.type(count))):
                 outs = [row_of(out_matrix, rows.type(row)) for row in range(count)]
                 lefts = [row_of(left_matrix, rows.type(row)) for row in range(count)]
-                sums = [cgutils.alloca_once_value(builder, _FLOATS([0.0] * LANES)) for _ in outs]
+                sums = [cgutils.alloca_once_value(builder, FLOATS([0.0] * LANES)) for _ in outs]
                 with builder.if_then(args[4]):
                     for total, pointer in zip(sums, outs, strict=True):
-                        builder.store(_load(builder, pointer), total)
+                        builder.store(load_vector(builder, pointer), total)
                 with cgutils.for_range(builder, depth) as loop:
-                    _prefetch(builder, row_of(ahead, loop.index))
+                    fetch_ahead(builder, row_of(ahead, loop.index))
                     weights = load_right(builder, row_of(right_matrix, loop.index))
                     for total, pointer in zip(sums, lefts, strict=True):
-                        factor = _splat(builder, _load(builder, builder.gep(pointer, [loop.index]), ir.FloatType()))
-                        step = _add_int16_products if is_int16 else _fma
+                        factor = broadcast(
+                            builder, load_vector(builder, builder.gep(pointer, [loop.index]), ir.FloatType())
+                        )
+                        step = add_int16_products if is_int16 else fma
                         builder.store(step(builder, factor, weights, builder.load(total)), total)
                 for total, pointer in zip(map(builder.load, sums), outs, strict=True):
-                    _store(
-                        builder, pointer, builder.sitofp(builder.bitcast(total, _INTS), _FLOATS) if is_int16 else total
+                    store_vector(
+                        builder, pointer, builder.sitofp(builder.bitcast(total, INTS), FLOATS) if is_int16 else total
                     )
 
     pair = types.UniTuple(types.intp, 2)
@@ -291,7 +256,7 @@ def dot_product(_: Any, out: Any, left: Any, right: Any, shape: Any, prefetch: A
     In uint32 a word is two bfloat16 values. In int32 it is four bytes, unsigned on the left and signed on the right.
     """
     is_int8 = right.dtype == types.int32
-    name, kind = ("llvm.x86.avx512.vpdpbusd.512", _INTS) if is_int8 else ("llvm.x86.avx512bf16.dpbf16ps.512", _FLOATS)
+    add_products, kind = (add_int8_products, INTS) if is_int8 else (add_bfloat16_products, FLOATS)
 
     def emit(_context: Any, builder: Any, _: Any, args: Any) -> None:
         out_matrix, left_matrix, (rows, depth), ahead = (cgutils.unpack_tuple(builder, args[at]) for at in (0, 1, 3, 4))
@@ -299,30 +264,31 @@ def dot_product(_: Any, out: Any, left: Any, right: Any, shape: Any, prefetch: A
         def place(matrix: Any, row: Any, column: Any) -> Any:
             return builder.gep(matrix[0], [builder.add(builder.mul(row, matrix[1]), column)])
 
-        halves = [rows.type(0), rows.type(LANES)]
+        def multiply(own_rows: list[Any], halves: list[Any]) -> None:
+            sums = {row: [cgutils.alloca_once_value(builder, kind(None)) for _ in halves] for row in own_rows}
+            with cgutils.for_range(builder, depth) as loop:
+                weights = [
+                    load_vector(builder, place((args[2], rows.type(DOT_COLUMNS)), loop.index, half), INTS)
+                    for half in halves
+                ]
+                for half in halves:
+                    fetch_ahead(builder, place(ahead, loop.index, half))
+                for row, totals in sums.items():
+                    word = builder.bitcast(builder.load(place(left_matrix, row, loop.index)), ir.FloatType())
+                    factor = builder.bitcast(broadcast(builder, word), INTS)
+                    for total, weight in zip(totals, weights, strict=True):
+                        builder.store(add_products(builder, factor, weight, builder.load(total)), total)
+            for row, totals in sums.items():
+                for total, half in zip(map(builder.load, totals), halves, strict=True):
+                    store_vector(
+                        builder, place(out_matrix, row, half), builder.sitofp(total, FLOATS) if is_int8 else total
+                    )
+
+        at_once = (DOT_ROWS, 2) if has_narrow_instructions() else (4, 1)  # rows and halves that the registers hold
         for count in range(1, DOT_ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", rows, rows.type(count))):
-                sums = {
-                    rows.type(row): [cgutils.alloca_once_value(builder, kind(None)) for _ in halves]
-                    for row in range(count)
-                }
-                with cgutils.for_range(builder, depth) as loop:
-                    weights = [
-                        _load(builder, place((args[2], rows.type(DOT_COLUMNS)), loop.index, half), _INTS)
-                        for half in halves
-                    ]
-                    for half in halves:
-                        _prefetch(builder, place(ahead, loop.index, half))
-                    for row, totals in sums.items():
-                        word = builder.bitcast(builder.load(place(left_matrix, row, loop.index)), ir.FloatType())
-                        factor = builder.bitcast(_splat(builder, word), _INTS)
-                        for total, weight in zip(totals, weights, strict=True):
-                            builder.store(_call(builder, name, kind, builder.load(total), factor, weight), total)
-                for row, totals in sums.items():
-                    for total, half in zip(map(builder.load, totals), halves, strict=True):
-                        _store(
-                            builder, place(out_matrix, row, half), builder.sitofp(total, _FLOATS) if is_int8 else total
-                        )
+                for part in product(*map(chunked, (map(rows.type, range(count)), map(rows.type, (0, LANES))), at_once)):
+                    multiply(*part)
 
     return types.void(_strided(out), _strided(left), right, types.UniTuple(types.intp, 2), _strided(prefetch)), emit
 
