@@ -10,13 +10,18 @@ from transformers.models.siglip.modeling_siglip import SiglipEncoderLayer
 
 import tvc
 from tvc.engine import devices
+from tvc.engine.cpu import kernels
 from tvc.engine.cpu.kernels import CpuKernels
 from tvc.engine.cpu.tower import FusedLayer, can_fuse
+from tvc.train import train
 
-needs_instructions = pytest.mark.skipif(not devices.has_narrow_instructions(), reason="this CPU has none")
+
+@pytest.fixture(autouse=True)
+def _narrow(monkeypatch):
+    """A CPU without the instructions spells them out."""
+    monkeypatch.setattr(devices, "has_narrow_instructions", lambda: True)
 
 
-@needs_instructions
 @pytest.mark.parametrize(("int8", "tolerance"), [(False, 0.006), (True, 0.02)])
 @pytest.mark.parametrize(("heads", "patches"), [(2, 64), (4, 81), (9, 7)])
 @pytest.mark.parametrize(
@@ -32,7 +37,6 @@ def test_a_fused_layer_of_the_tower_is_close_to_the_float32_one(kinds, heads, pa
     assert (FusedLayer(layer, int8, 2)(hidden.clone()) - hidden - expected).norm() < 3 * tolerance * expected.norm()
 
 
-@needs_instructions
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma3"])
 def test_a_bfloat16_checkpoint_computes_in_bfloat16_and_stays_close(tmp_path, logits_seen, name):
     folder, logits = SAVERS[name](tmp_path, torch.bfloat16), {}
@@ -43,7 +47,7 @@ def test_a_bfloat16_checkpoint_computes_in_bfloat16_and_stays_close(tmp_path, lo
     assert 0 < (logits["bfloat16"] - logits["float32"]).norm() < 0.05 * logits["float32"].norm()
 
 
-@pytest.mark.parametrize("dtype", [pytest.param("bfloat16", marks=needs_instructions), "int16"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "int16"])
 def test_logits_do_not_depend_on_the_batch_by_one_bit(tmp_path, logits_seen, dtype):
     folder, problems = (
         save_idefics3(tmp_path, torch.bfloat16),
@@ -80,3 +84,15 @@ def test_no_sum_overflows_in_int16_even_of_a_row_with_itself(row):
     expected = layer(row[None])
     found = CpuKernels("int16").projection([layer])(row[None].numpy())
     torch.testing.assert_close(torch.from_numpy(found), expected, rtol=2e-3, atol=0)
+
+
+def test_training_a_bfloat16_checkpoint_shares_the_engines_tower_and_follows_float32s_loss(tmp_path, monkeypatch):
+    folder, layers = save_idefics3(tmp_path / "base", torch.bfloat16, tower_width=32), []
+    monkeypatch.setattr(kernels, "FusedLayer", lambda *given: layers.append(FusedLayer(*given)) or layers[-1])
+    traces = [{"question": "Why?", "image": noise_image(seed), "response": "So."} for seed in range(2)]
+    narrow, exact = (
+        train(traces, tmp_path / dtype, model=str(folder), dtype=dtype, max_steps=3) for dtype in ("auto", "float32")
+    )
+    assert layers and tvc.load(tmp_path / "auto").identity["dtype"] == "bfloat16"
+    assert 0 < abs(narrow["first_loss"] - exact["first_loss"]) < 0.05 * exact["first_loss"]
+    assert narrow["last_loss"] < narrow["first_loss"]

@@ -78,7 +78,7 @@ def _save(model, folder, end_id, dtype):
     return folder
 
 
-def save_idefics3(folder, dtype=torch.float32):
+def save_idefics3(folder, dtype=torch.float32, tower_width=24):
     torch.manual_seed(0)
     tiles = [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
     controls = ["<|im_start|>", "<end_of_utterance>", "<image>", "<fake_token_around_image>", "<global-img>", *tiles]
@@ -86,7 +86,7 @@ def save_idefics3(folder, dtype=torch.float32):
     images = Idefics3ImageProcessorPil(size={"longest_edge": 96}, max_image_size={"longest_edge": 48})
     hf.Idefics3Processor(images, tokenizer, image_seq_len=36, chat_template=IDEFICS_TEMPLATE).save_pretrained(folder)
     heads = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": 2}
-    vision = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = {"hidden_size": tower_width, "intermediate_size": 40, "num_hidden_layers": 1, "num_attention_heads": 2}
     config = hf.Idefics3Config(
         text_config={"model_type": "llama", "vocab_size": len(tokenizer), **heads, **TEXT},
         vision_config={"image_size": 48, "patch_size": 4, "initializer_range": 0.2, **vision},

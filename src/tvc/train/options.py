@@ -45,7 +45,7 @@ class TrainOptions:
         seed: Sets the order of the examples, and LoRA's start.
         device: `cpu`, `cuda` or `cuda:N`. `auto` takes a GPU if there is one.
         dtype: Precision of the arithmetic and of the saved model: `float32`, or `bfloat16`, the default on a GPU
-            that has it. Updates always add up in float32.
+            or a CPU that has it. Updates always add up in float32.
         fsdp: Shard weights, gradients and optimiser over the processes.
         pass_tokens: Tokens packed into one forward pass. The default is 512 on a CPU and 8,192 on a GPU.
         gradient_checkpointing: Recompute activations. `auto` does so in a pass that memory could not hold.

@@ -20,7 +20,7 @@ from tvc.core.errors import InputError
 from tvc.data.examples import Example
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.data.traces import read_examples
-from tvc.engine.devices import choose_device, default_models
+from tvc.engine.devices import choose_device, default_models, settle_dtype
 from tvc.models.checkpoint import find_checkpoint
 from tvc.models.family import Family, open_family
 from tvc.models.trained import TrainedDefaults
@@ -144,8 +144,9 @@ def _start(plan: TrainOptions, out: Path) -> Accelerator:
 def _settled(plan: TrainOptions, family: Family, model: Any, device: torch.device) -> TrainOptions:
     """With the defaults that depend on the model and the device."""
     small = sum(weight.numel() for weight in model.get_decoder().parameters()) < _SMALL_MODEL_WEIGHTS
-    halves = device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
-    dtype: Any = plan.model_options.dtype_name
+    dtype: Any = settle_dtype(family, device.type, plan.model_options.dtype_name)
+    if dtype == "auto":  # on a GPU
+        dtype = "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float32"
     trained = family.trained
     inherited = ("max_image_tokens", "prompt", "system") if trained else ()
     stays_plain = trained and trained.plain and plan.policy == "auto"
@@ -155,7 +156,7 @@ def _settled(plan: TrainOptions, family: Family, model: Any, device: torch.devic
             parse_policy("none" if stays_plain else plan.policy, trained.policy if trained else PRESETS["auto"])
         ),
         learning_rate=plan.learning_rate or (1e-4 if small or plan.lora_rank else 2e-5),
-        dtype=dtype if dtype != "auto" else "bfloat16" if halves else "float32",
+        dtype=dtype,
         **{name: getattr(trained, name) for name in inherited if getattr(plan, name) is None},
     )
 
