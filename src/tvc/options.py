@@ -1,10 +1,10 @@
 """The settings shared by the Python API and every command, each with its default and help text."""
 
 import json
-from dataclasses import dataclass, fields, replace
-from typing import Any, Literal, get_args
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
-from tvc.core.checks import check_count, check_number, check_text
+from tvc.core.checks import check_choices, check_count, check_keywords, check_number, check_text
 from tvc.core.errors import InputError, unknown
 from tvc.core.schemas import checked_schema
 
@@ -56,16 +56,7 @@ class ModelOptions:
     feature_cache: Literal["on", "off"] = "on"
 
     def __post_init__(self) -> None:
-        if self.dtype not in get_args(Dtype):
-            raise unknown("dtype", str(self.dtype), get_args(Dtype))
-        for name in ("thinking", "enlarge"):
-            if getattr(self, name) not in get_args(Switch):
-                raise unknown(name, str(getattr(self, name)), get_args(Switch))
-        if self.decoder not in ("auto", "transformers"):
-            raise unknown("decoder", str(self.decoder), ["auto", "transformers"])
-        for name in ("speculate", "feature_cache"):
-            if getattr(self, name) not in ("on", "off"):
-                raise unknown(name, str(getattr(self, name)), ["on", "off"])
+        check_choices(self)
         kind, colon, index = self.device.partition(":")
         if self.device not in ("auto", "cpu", "cuda", "cuda:all") and not (
             kind == "cuda" and colon and index.isdecimal()
@@ -170,10 +161,7 @@ class Options:
 
     @classmethod
     def from_keywords(cls, keywords: dict[str, Any]) -> "Options":
-        names = [field.name for field in fields(cls)]
-        for name in keywords:
-            if name not in names:
-                raise unknown("option", name, names)
+        check_keywords("option", keywords, cls)
         return cls(**keywords)
 
     def with_defaults(self, **defaults: Any) -> "Options":

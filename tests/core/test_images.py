@@ -10,7 +10,8 @@ from oracle import noise_image
 from PIL import Image
 
 from tvc import InputError
-from tvc.core.images import load_picture, upload_url
+from tvc.core.images import load_picture
+from tvc.engine.remote.uploads import upload_url
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ class Picture:
             return self.content
         if callable(self.content):
             return self.content()
-        return _decode(read_file(self.content) if isinstance(self.content, Path) else self.content, self.name)
+        return decode_pixels(read_file(self.content) if isinstance(self.content, Path) else self.content, self.name)
 
     def blank(self) -> "Picture":
         """A white picture of the same size: the control for what an image's tokens do by their mere presence."""
@@ -139,33 +139,9 @@ def load_picture(
             if not isinstance(content, bytes)
             else content
             if frame is None
-            else partial(_decode, content, name, frame)
+            else partial(decode_pixels, content, name, frame)
         )
         return Picture(digest.hexdigest(), pixels.size, name, kept)
-
-
-def upload_url(content: bytes, name: str) -> str:
-    """A file's pixels as we see them, for a server, which might drop its transparency or its orientation."""
-    pixels, file = _decode(content, name), Image.open(io.BytesIO(content))
-    # A PNG's EXIF can follow its pixels, and asking for it would decode them again.
-    may_turn = b"eXIf" in content if file.format == "PNG" else "exif" in file.info
-    if file.format in ("PNG", "JPEG") and file.mode == "RGB" and not (may_turn or file.has_transparency_data):
-        return data_url(Image.MIME[file.format], content)
-    if file.format not in ("JPEG", "MPO"):
-        return _png_url(pixels)
-    # A photo would grow tenfold as a PNG. Its EXIF, which can tell where it was taken, stays here.
-    pixels.save(buffer := io.BytesIO(), "JPEG", quality=95, subsampling=0)
-    return data_url("image/jpeg", buffer.getvalue())
-
-
-def picture_url(picture: Picture) -> str:
-    content = picture.content
-    return upload_url(content, picture.name) if isinstance(content, bytes) else _png_url(picture.pixels())
-
-
-def _png_url(pixels: Image.Image) -> str:
-    pixels.save(buffer := io.BytesIO(), "PNG", compress_level=1)
-    return data_url("image/png", buffer.getvalue())
 
 
 def read_file(source: str | os.PathLike[str]) -> bytes:
@@ -192,7 +168,7 @@ def page_frames(image: Image.Image, most: int) -> list[int]:
     return pages[: most + 1]
 
 
-def _decode(content: bytes, name: str, frame: int | None = None) -> Image.Image:
+def decode_pixels(content: bytes, name: str, frame: int | None = None) -> Image.Image:
     with _decoded(content, name, MAX_PIXELS, frame) as pixels:
         return pixels
 

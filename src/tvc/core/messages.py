@@ -32,26 +32,31 @@ def source_of(part: Mapping[str, Any], name: str) -> list[Any]:
         raise InputError(f"Image {name} is not valid base64; encode it again.") from None
 
 
+def read_message(message: Mapping[str, Any], name: str, load: Load) -> tuple[Turn, list[Any]]:
+    """The turn and its images, which keep their place in its text."""
+    role, content = str(message.get("role")).strip().lower(), message.get("content") or ""
+    text, images, offsets = "", list[Any](), list[int]()
+    if message.get("tool_calls") or message.get("function_call"):
+        raise InputError(f"{name} calls a tool, which a model here never does; leave it out.")
+    for place, part in enumerate(content if isinstance(content, list | tuple) else [content]):
+        part = part if isinstance(part, Mapping) else {"type": "text", "text": part}
+        if part.get("type") == "text" and isinstance(part.get("text"), str):
+            text += part["text"]
+        else:
+            images += (loaded := load(part, f"{name}.content[{place}]"))
+            offsets += [len(text)] * len(loaded)
+    return Turn("system" if role == "developer" else role, text, len(images), tuple(offsets) * any(offsets)), images
+
+
 def read_messages(messages: Messages, load: Load = source_of) -> Problem:
-    """Images keep their place in a message's text. An earlier reply's reasoning is left out, as chat templates do."""
-    turns, images = [], list[Any]()
+    """An earlier reply's reasoning is left out, as chat templates do."""
+    turns, images = list[Turn](), list[Any]()
     for index, message in enumerate(messages):
-        role, content = str(message.get("role")).lower(), message.get("content") or ""
-        text, offsets = "", list[int]()
-        if message.get("tool_calls"):
-            raise InputError(f"messages[{index}] calls a tool, which a model here never does; leave it out.")
-        for place, part in enumerate(content if isinstance(content, list | tuple) else [content]):
-            part = part if isinstance(part, Mapping) else {"type": "text", "text": part}
-            if part.get("type") == "text" and isinstance(part.get("text"), str):
-                text += part["text"]
-            elif role != "user":
-                raise InputError(f"messages[{index}] holds an image, which only a user's message may.")
-            else:
-                images += (loaded := load(part, f"messages[{index}].content[{place}]"))
-                offsets += [len(text)] * len(loaded)
-        turns.append(
-            Turn("system" if role == "developer" else role, text, len(offsets), tuple(offsets) if any(offsets) else ())
-        )
+        turn, shown = read_message(message, f"messages[{index}]", load)
+        if shown and turn.role != "user":
+            raise InputError(f"messages[{index}] holds an image, which only a user's message may.")
+        turns.append(turn)
+        images += shown
     if turns[-1].role != "user":
         raise InputError("The last message must be the user's; a reply cannot be begun for the model.")
     return Problem(turns[-1].text, images, turns[:-1], turns[-1].image_offsets)

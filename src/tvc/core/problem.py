@@ -1,6 +1,6 @@
 """What is asked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import islice, pairwise
 
@@ -30,6 +30,11 @@ class Turn:
         """The text before the first image, between them, and after the last."""
         cuts = [0, *(self.image_offsets or [0] * self.images)[: self.images], len(self.text)]
         return [self.text[start:stop] for start, stop in pairwise(cuts)]
+
+    def parts[T](self, images: Iterator[T]) -> list[str | T]:
+        """Text and images in turn. It takes its own from `images`."""
+        first, *rest = self.around_images()
+        return [first, *(part for text in rest for part in (next(images), text))]
 
 
 @dataclass(frozen=True, init=False)

@@ -11,7 +11,8 @@ from tvc.core.sentences import split_sentences
 from tvc.core.storage import Journal
 from tvc.core.thinking import read_thinking
 from tvc.curate.options import CurateOptions
-from tvc.engine.remote.endpoint import Endpoint, message
+from tvc.engine.remote.endpoint import Endpoint
+from tvc.engine.remote.uploads import message
 from tvc.options import ModelOptions
 
 _REQUEST = "Describe the image in detail, with every label and number in it. Do not solve anything."
@@ -59,7 +60,7 @@ class Captioner:
 
     def _ask_server(self, image: tuple[str, Path | bytes]) -> None:
         assert self._endpoint
-        request = message("user", _REQUEST, [load_picture(image[1])])
+        request = message("user", [load_picture(image[1]), _REQUEST])
         if reply := self._endpoint.complete(
             [request], stream=True, temperature=0, max_tokens=_MAX_TOKENS_WITH_THINKING
         ):

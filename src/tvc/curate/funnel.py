@@ -12,7 +12,8 @@ from tvc.core.thinking import read_thinking
 from tvc.curate.editing import look_offsets, prune_reflections
 from tvc.curate.options import CurateOptions
 from tvc.curate.overlap import Overlap
-from tvc.data.examples import BadExample, Example, Revisit, with_pictures
+from tvc.data.checking import with_pictures
+from tvc.data.examples import BadExample, Example, Revisit
 from tvc.grading.rules import grade
 from tvc.models.chat import Chat
 from tvc.runs.chains import Lengths

@@ -9,37 +9,40 @@ from typing import Any
 from tvc.core.context import LookView
 from tvc.core.errors import InputError
 from tvc.core.images import digest_of
-from tvc.core.progress import progress_bar
 from tvc.core.storage import Record, json_line, replacing
 from tvc.core.trace import Segment, Trace
 from tvc.data.examples import Example, Revisit
-from tvc.data.image_cells import find_image
-from tvc.data.problems import Item, ProblemSet
+from tvc.data.items import Item
+from tvc.data.problems import ProblemSet
 from tvc.data.source import Data, DataOptions, DataPath
-from tvc.engine.coroutines import Coroutine, gather, interleave, run
+from tvc.engine.coroutines import Coroutine, gather
 from tvc.engine.protocol import Probe, observe
 from tvc.grading.rules import grade
 from tvc.inference.looking import make_look
 from tvc.inference.model import Model
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
-from tvc.options import PROMPT_NAMES
+from tvc.options import PROMPT_NAMES, Options
 from tvc.policy import Policy
 from tvc.policy.crops import MAX_CROPS, Boxes, Sweep, Zoom
 from tvc.policy.selection import Scene
 from tvc.policy.triggers import Start
-from tvc.runs.folder import RunFolder
+from tvc.runs.resuming import StoredSettings
+from tvc.runs.runner import Runner, open_run
 
 _ANSWER_TOKENS = 64
 _NEARLY_AS_HELPFUL = 0.75  # of the best crop's gain in log-likelihood
 _CLOSER = Policy("zoom")
+_TASK = "places"
 
 
 def curate_zoom(
     model: Model, problems: Data | ProblemSet, out: DataPath, *, data: DataOptions | None = None, **options: Any
 ) -> dict[str, Any]:
     """Write `traces.jsonl` for `train` into the folder `out`, or resume that. `options` are as in `Model.ask`."""
-    problems = problems if isinstance(problems, ProblemSet) else ProblemSet(problems, data or DataOptions())
+    stored = StoredSettings(out, "zoom")
+    problems, options = stored.problems(problems, data, options)
+    model, options = stored.model(model), stored.keywords(Options, options)
     model.check(_CLOSER)
     if model.opens_thinking or options.get("prompt") in PROMPT_NAMES:
         raise InputError(
@@ -49,54 +52,43 @@ def curate_zoom(
         raise InputError("--zoom needs an answer for each problem; add an answer column.")
     budget = options.get("max_image_tokens") or model.family.tile_tokens
     settings = model.settle(options | {"max_image_tokens": budget, "max_new_tokens": _ANSWER_TOKENS})
-    failed: dict[str, str] = {}
-    with RunFolder(out, "zoom", model.identity | vars(settings)) as folder:
-        folder.describe(model=model.name, data=problems.name)
-        choices = {record["problem"]: record for _, record in folder.work}
-        chosen: dict[str, Record] = {}
-
-        def choose(item: Item) -> Coroutine[None]:
-            try:
-                fingerprint = item.fingerprint(settings.prompt)
-                if (name := f"{fingerprint} {digest_of(item.key.strict(), item.boxes)}") not in choices:
-                    renderer = model.renderer(item.problem(settings.prompt, fingerprint), settings)
-                    choices[name] = {"problem": name} | (yield from _choice(model, renderer, item))
-                    folder.work.append(choices[name])
-                chosen[item.id] = choices[name]
-            except InputError as error:
-                failed[item.id] = str(item.row.error(str(error)))
-
-        with progress_bar("Choosing crops", len(problems)) as bar:
-            work = interleave(map(choose, problems), model.engine.max_batch, lambda *_: bar.update())
-            run(work, model.engine.step)
-        with replacing(folder.path / "traces.jsonl") as file:
-            file.writelines(
-                json_line(each.to_record(folder.path)) for each in _examples(problems, chosen, settings.prompt)
-            )
-        sources = Counter(choice["source"] for choice in chosen.values())
+    with open_run("zoom", out, problems, settings, model, None, {}) as runner:
+        runner.describe()
+        labels = {item.id: _label(item) for item in problems}
+        runner.forget(lambda record: record["label"] != labels.get(record["id"], record["label"]))
+        runner.collect({_TASK: _choice}, given=lambda item: {"item": item})
+        with replacing(runner.folder.path / "traces.jsonl") as file:
+            file.writelines(json_line(each.to_record(runner.folder.path)) for each in _examples(runner, settings))
+        sources = Counter(record["source"] for _, record in runner.records(_TASK))
         summary = {
             "kept": sources.total() - sources["no_crop_helps"],
             "with_looks": sources["boxes"] + sources["likelihood"],
             "sources": dict(sources),
             "dropped": {name: count for name, count in sources.items() if name == "no_crop_helps"},
             "pending": 0,
-            "failed": [{"id": name, "error": error} for name, error in failed.items()],
-            "complete": not failed,
+            "failed": runner.failed,
+            "complete": not runner.failures,
         }
-        folder.write_json("summary.json", summary)
+        runner.folder.write_json("summary.json", summary)
     return summary
+
+
+def _label(item: Item) -> str:
+    """A record is made again once these are corrected."""
+    return digest_of(item.key.strict(), item.boxes)
 
 
 def _choice(model: Model, renderer: Renderer, item: Item) -> Coroutine[Record]:
     """No look where the first view is enough. Else the places that would help, the best first."""
     plain = yield from Reasoner(model.engine, renderer, Policy()).run()
     if not renderer.pictures or grade(plain.reply, item.key.strict(), plain.finished).score == 1:
-        return {"source": "first_view", "places": []}
-    if item.boxes or item.has_unread_boxes:
+        source, views = "first_view", []
+    elif item.boxes or item.has_unread_boxes:
         source, views = "boxes", _places_of_boxes(renderer.scene(Trace()))
     else:
-        source, views = "likelihood", (yield from _places_that_help(model, renderer, item.key.golds[0]))
-    return {"source": source if views else "no_crop_helps", "places": [(view.image, *view.box) for view in views]}
+        views = yield from _places_that_help(model, renderer, item.key.golds[0])
+        source = "likelihood" if views else "no_crop_helps"
+    return {"label": _label(item), "source": source, "places": [(view.image, *view.box) for view in views]}
 
 
 def _places_of_boxes(scene: Scene) -> list[LookView]:
@@ -134,17 +126,14 @@ def _likelihood(model: Model, renderer: Renderer, views: list[LookView], answer:
     return float(model.engine.logits(seen.states).float().log_softmax(-1)[range(len(ids)), list(ids)].sum())
 
 
-def _examples(problems: ProblemSet, chosen: dict[str, Record], prompt: str | None) -> Iterator[Example]:
+def _examples(runner: Runner, settings: Options) -> Iterator[Example]:
     """Of the places that help a problem, it is taught the one that helps the most problems with its question.
 
     A model writes a box digit by digit. Taught a different one of several good boxes each time, it learns none.
     """
-    places = {name: list(map(tuple, choice["places"])) for name, choice in chosen.items()}
-    votes = Counter((item.question, place) for item in problems for place in places.get(item.id, ()))
-    for item in problems:
-        if item.id in chosen and chosen[item.id]["source"] != "no_crop_helps":
-            usual = sorted(places[item.id], key=lambda place: -votes[item.question, place])[:1]
-            looks = tuple(Revisit(0, image=place[0], box=place[1:]) for place in usual)
-            images = tuple(find_image(cell, item.row.source) for cell in item.images)
-            question, answer = item.wording(prompt), item.key.golds[0]
-            yield Example(item.id, question, images, answer, item.key, looks, item.history, verified=True)
+    votes = Counter((item.question, *place) for item, record in runner.records(_TASK) for place in record["places"])
+    for item, record in runner.records(_TASK):
+        if record["source"] != "no_crop_helps":
+            usual = sorted(record["places"], key=lambda place: -votes[item.question, *place])[:1]
+            looks = tuple(Revisit(0, image=image, box=tuple(box)) for image, *box in usual)
+            yield replace(item.example(settings.prompt, item.key.golds[0], settings.system), looks=looks)

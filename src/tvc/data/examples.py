@@ -3,27 +3,20 @@
 import hashlib
 import io
 import os
-from collections.abc import Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from functools import lru_cache
-from itertools import chain, pairwise
+from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
-from more_itertools import chunked
 from PIL import Image
 
-from tvc.core.documents import load_pages
 from tvc.core.errors import InputError
-from tvc.core.images import Box, Picture, is_pdf, load_picture
+from tvc.core.images import Box, is_pdf
 from tvc.core.problem import Turn
 from tvc.core.storage import Record, replacing
 from tvc.data.rows import Row
 from tvc.grading.key import AnswerKey
 
-FORMAT_VERSION = 2  # adds boxes, and turns that are not learnt; an example without either is still written as version 1
-_WINDOW = 256
+# Version 2 adds boxes, images within a text and turns that are not learnt. Any other example is written as 1.
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -49,10 +42,16 @@ class Example:
     caption: str = ""
     verified: bool = False
     finished: bool = True
+    image_offsets: tuple[int, ...] = ()  # as in a turn
 
     @property
     def names_places(self) -> bool:
         return any(look.box for look in self.looks)
+
+    @property
+    def _format_version(self) -> int:
+        has_plain_history = all(turn.learnt and not any(turn.image_offsets) for turn in self.history)
+        return 1 if has_plain_history and not (self.names_places or any(self.image_offsets)) else FORMAT_VERSION
 
     def to_record(self, folder: Path) -> Record:
         """Paths are relative to `folder`, into which images held in a table are written."""
@@ -62,9 +61,11 @@ class Example:
             "history": [
                 {"role": turn.role, "text": turn.text, "images": turn.images}
                 | ({} if turn.learnt else {"learnt": False})
+                | ({"image_offsets": turn.image_offsets} if any(turn.image_offsets) else {})
                 for turn in self.history
             ],
             "verified": self.verified,
+            "image_offsets": self.image_offsets * any(self.image_offsets),
         }
         matching = {
             "metric": self.key.strict().metric,
@@ -73,9 +74,7 @@ class Example:
         }
         return (
             {
-                "format_version": 1
-                if all(turn.learnt for turn in self.history) and not self.names_places
-                else FORMAT_VERSION,
+                "format_version": self._format_version,
                 "id": self.id,
                 "question": self.question,
                 "images": [store_image(image, folder) for image in self.images],
@@ -108,42 +107,3 @@ def store_image(image: Path | bytes, folder: Path) -> str:
                 file.write(image)
         image = path
     return Path(os.path.relpath(image.parent.resolve() / image.name, folder.resolve())).as_posix()
-
-
-class Checked(NamedTuple):
-    id: str
-    example: Example | BadExample
-    pictures: tuple[Picture, ...] | InputError
-
-
-def with_pictures(rows: Iterable[tuple[str, Example | BadExample]], documents: bool = False) -> Iterator[list[Checked]]:
-    """Window by window. Decoding is the only proof that an image can be trained on, and runs one window ahead.
-
-    With `documents`, a question's image may have several pages.
-    """
-
-    @lru_cache(maxsize=65_536)
-    def on_disk(path: Path) -> Picture:
-        return replace(load_picture(path), content=path.absolute())
-
-    def pages(image: Path | bytes, may_be_document: bool) -> list[Picture]:
-        try:
-            return [on_disk(image) if isinstance(image, Path) else load_picture(image)]
-        except InputError:
-            if not may_be_document:
-                raise
-            return load_pages(image)
-
-    def check(row: tuple[str, Example | BadExample]) -> Checked:
-        if isinstance(example := row[1], BadExample):
-            return Checked(*row, example)
-        try:
-            earlier = sum(turn.images for turn in example.history)
-            found = (pages(each, documents and index >= earlier) for index, each in enumerate(example.images))
-            return Checked(*row, tuple(chain.from_iterable(found)))
-        except InputError as error:
-            return Checked(*row, error)
-
-    with ThreadPoolExecutor() as pool:
-        for ready, _ in pairwise(pool.map(check, window) for window in chain(chunked(rows, _WINDOW), [[]])):
-            yield list(ready)

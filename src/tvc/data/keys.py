@@ -1,11 +1,15 @@
-"""A row's id, cluster and answer key. Problems and other tools' responses are read alike."""
+"""A row's id, cluster, answer key and ending. Problems, responses and traces are read alike."""
 
+import hashlib
 import re
+from collections.abc import Sequence
 from string import ascii_uppercase
+from typing import Any
 
 from tvc.data.benchmarks import CUSTOM, Benchmark
 from tvc.data.image_cells import IMAGE_HEADERS
 from tvc.data.rows import Row
+from tvc.engine.remote.client import NATURAL_ENDS
 from tvc.grading.choices import right_letters
 from tvc.grading.key import AnswerKey, Metric
 
@@ -25,6 +29,7 @@ ROLES = {
 # Read for the answer key or the id, where a row has them.
 KEY_COLUMNS = ("precision", "tolerance", "error", "variant", "qid", "varid", *ascii_uppercase.lower())
 _MAX_DECIMALS = 100
+_OF_IMAGE = "image "
 
 
 def read_choices(row: Row) -> tuple[str, ...]:
@@ -103,12 +108,26 @@ def _names(row: Row, column: str) -> tuple[str, ...]:
     return tuple(dict.fromkeys(filter(None, names)))
 
 
-def read_identity(row: Row, benchmark: Benchmark, number: int) -> tuple[str, str]:
-    """(id, cluster). A row without an id is known by its number."""
+def read_identity(row: Row, benchmark: Benchmark, number: int, images: Sequence[Any] = ()) -> tuple[str, str]:
+    """(id, cluster). A row without an id is known by its number. `images` are any that stand outside its columns."""
     identifier = re.sub(r"^(\d+)\.0$", r"\1", row.text(*ID_COLUMNS)) or str(number)
     if benchmark.worst_case and row.text("varid") and (seed := row.text("qid")):  # VLMEvalKit's columns
         return f"{seed}-{row.text('varid')}", seed
     if benchmark.worst_case and (variant := benchmark.variant(row)):
         return f"{identifier}-{variant}", identifier
-    seed = identifier.rpartition("-")[0] if benchmark.worst_case else ""
-    return identifier, row.text("cluster") or seed or identifier
+    if benchmark.worst_case:
+        return identifier, row.text("cluster") or identifier.rpartition("-")[0] or identifier
+    # Questions about one image are not independent.
+    shown = list(images) or [cell for name in row.cells if name in IMAGE_HEADERS for cell in row.items(name)]
+    of_image = _OF_IMAGE + hashlib.sha256(repr(shown).encode()).hexdigest()[:12] if shown else ""
+    return identifier, row.text("cluster") or of_image or identifier
+
+
+def kept_together(identifier: str, cluster: str) -> str:
+    """What `--limit` never splits: a cluster that the data names."""
+    return f"id {identifier}" if cluster.startswith(_OF_IMAGE) else cluster
+
+
+def is_finished(row: Row) -> bool:
+    """Whether the row's response came to its own end, as far as the row says."""
+    return row.text("finish_reason").lower() in ("", "completed", *NATURAL_ENDS)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvc.core.errors import InputError
-from tvc.data.benchmarks import BENCHMARKS, Benchmark, infer_benchmark
-from tvc.data.keys import GOLD_COLUMNS, KEY_COLUMNS, ROLES, read_identity, read_key
+from tvc.data.benchmarks import Benchmark
+from tvc.data.keys import GOLD_COLUMNS, KEY_COLUMNS, ROLES, is_finished, kept_together, read_identity, read_key
 from tvc.data.rows import Row
 from tvc.data.source import DataOptions, DataPath, Source
 from tvc.grading.key import AnswerKey, Verdict
@@ -44,15 +44,15 @@ def read_responses(
     clusters: set[str] = set()
     number = 0
     for number, row in enumerate(source, 1):
-        benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower()) or infer_benchmark(row)
+        benchmark = source.benchmark_of(row)
         if benchmark.skips(row):
             continue
         identifier, cluster = read_identity(row, benchmark, number)
         if options.limit:
-            if len(taken) >= options.limit and cluster not in clusters:
+            if len(taken) >= options.limit and kept_together(identifier, cluster) not in clusters:
                 continue
             taken.add(identifier)
-            clusters.add(cluster)
+            clusters.add(kept_together(identifier, cluster))
         yield _response(row, identifier, cluster, benchmark, options, source, keep_verdicts)
     if not number:
         raise InputError(f"{data} has no rows; give a file of responses.")
@@ -79,6 +79,5 @@ def _response(
     facts = row.cells if is_ours and "resolved_policy" in row.cells else None
     reply = row.text("final_reply") if facts else row.text(*RESPONSE_COLUMNS)
     # A run of format 1 does not say whether an answer was whole. It took any that was cued for whole.
-    cut = row.text("finish_reason").lower() in ("length", "max_tokens", "loop")
-    finished = facts.get("finished", not cut or bool(facts["cues"])) if facts else not cut
+    finished = facts.get("finished", is_finished(row) or bool(facts["cues"])) if facts else is_finished(row)
     return Response(identifier, cluster, benchmark, key, reply, finished, row.text("policy"), given, facts)

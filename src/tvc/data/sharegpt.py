@@ -1,15 +1,18 @@
 """Examples to and from ShareGPT, as LLaMA-Factory reads it."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tvc.core.errors import InputError
+from tvc.core.messages import read_message, source_of
 from tvc.core.problem import Turn
 from tvc.core.storage import Record
 from tvc.core.thinking import with_thinking
 from tvc.data.examples import BadExample, Example, Revisit
+from tvc.data.image_cells import as_cell, find_image
 from tvc.data.rows import Row
 from tvc.grading.key import AnswerKey
 from tvc.policy import Policy
@@ -25,7 +28,7 @@ DATASET_INFO = {
     }
 }
 _SPEAKERS = {"user": "human", "assistant": "gpt", "system": "system"}
-_ROLES = {name: role for role, speaker in _SPEAKERS.items() for name in (role, speaker)}
+_ROLES = {speaker: role for role, speaker in _SPEAKERS.items()}
 _REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _LOSS_FIELDS = ("loss", "weight", "train")  # ms-swift's, OpenAI's and Axolotl's
 _BRIDGE = f"\n{Policy().bridge_text}"
@@ -46,9 +49,9 @@ class ShareGpt:
             start = look.text_offset
         with_question = len(image_paths) - sum(turn.images for turn in example.history)
         turns = [
-            (_SPEAKERS[turn.role], IMAGE_MARKER * turn.images + self._as_text(turn.text)) for turn in example.history
+            (_SPEAKERS[turn.role], IMAGE_MARKER.join(map(self._as_text, turn.around_images())))
+            for turn in (*example.history, Turn("user", example.question, with_question, example.image_offsets))
         ]
-        turns.append(("human", IMAGE_MARKER * with_question + self._as_text(example.question)))
         turns.append(("gpt", reply + self._as_text(example.response[start:])))
         conversation: list[Record] = [{"from": speaker, "value": text} for speaker, text in turns]
         for message, turn in zip(conversation, example.history, strict=False):
@@ -70,7 +73,9 @@ def _without_markers(text: str) -> str:
 
 
 def from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path | bytes, ...]) -> Example:
-    spoken = [_spoken(row, message) for message in row.items(*CONVERSATION_COLUMNS)]
+    held: list[Path | bytes] = []
+    spoken = [_spoken(row, message, held) for message in row.items(*CONVERSATION_COLUMNS)]
+    images = images or tuple(held)
     markers = sum(turn.images for turn in spoken)
     if markers != len(images):
         raise BadExample("image_markers", row, f"{markers} <image> markers but {len(images)} images; make them agree.")
@@ -97,24 +102,26 @@ def from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
         segments[index + 1] = segments[index + 1].removeprefix(f"\n{caption}" if captioned else "")
         looks.append(Revisit(len(response), caption if captioned else "", None if segment.endswith(_BRIDGE) else ""))
     response = response + segments[-1] if looks else with_thinking("", reply)
-    system = [Turn("system", row.text("system"))] if row.text("system") else []
-    history = (*system, *turns[:-1])
-    return Example(identifier, turns[-1].text, shown, response, key, tuple(looks), history, caption)
+    return Example(identifier, turns[-1].text, shown, response, key, tuple(looks), tuple(turns[:-1]), caption)
 
 
-def _spoken(row: Row, message: Any) -> Turn:
+def _spoken(row: Row, message: Any, held: list[Path | bytes]) -> Turn:
+    """With a marker for each image. Those that the message itself names or holds are added to `held`."""
+
+    def load(part: Mapping[str, Any], name: str) -> list[None]:
+        if part.get("type") != "image" or part.get("image") is not None:
+            held.extend(find_image(as_cell(each), row.source) for each in source_of(part, name))
+        return [None]
+
     fields = message if isinstance(message, dict) else {}
-    speaker, text = (
-        str(fields.get("from", fields.get("role"))).strip().lower(),
-        fields.get("value", fields.get("content")),
-    )
-    if isinstance(text, list) and all(
-        isinstance(part, dict) and part.get("type") in ("text", "image") for part in text
-    ):
-        text = "".join(IMAGE_MARKER if part["type"] == "image" else str(part.get("text") or "") for part in text)
-    if speaker not in _ROLES or not isinstance(text, str):
+    speaker, content = str(fields.get("from", fields.get("role"))), fields.get("value", fields.get("content"))
+    try:
+        role = _ROLES.get(speaker.strip().lower(), speaker)
+        turn, _ = read_message(fields | {"role": role, "content": content}, "a turn", load)
+    except InputError as error:
+        raise BadExample("unsupported", row, str(error)) from None
+    if turn.role not in _SPEAKERS or content is None:
         raise BadExample("unsupported", row, f"the turn {str(message)[:60]!r} is not a user's or an assistant's text.")
-    if fields.get("tool_calls") or fields.get("function_call"):
-        raise BadExample("unsupported", row, "a turn calls a tool; remove it.")
+    text = IMAGE_MARKER.join(turn.around_images())
     learnt = all(fields.get(name) not in (False, "false", "False") for name in _LOSS_FIELDS)
-    return Turn(_ROLES[speaker], text, text.count(IMAGE_MARKER), learnt=learnt)
+    return Turn(turn.role, text, text.count(IMAGE_MARKER), learnt=learnt)

@@ -7,24 +7,24 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, get_args
+from typing import Any
 
 from more_itertools import collapse
 
-from tvc.core.checks import check_count
-from tvc.core.errors import InputError, first_line, unknown
-from tvc.data.benchmarks import BENCHMARKS, Hub, benchmark_named
+from tvc.core.checks import check_choices, check_count
+from tvc.core.errors import InputError, first_line
+from tvc.data.benchmarks import BENCHMARKS, Benchmark, Hub, benchmark_named, infer_benchmark
 from tvc.data.formats.lines import table_suffix
 from tvc.data.formats.tables import SUFFIXES, arrow_rows, read_rows
 from tvc.data.image_cells import as_cell
 from tvc.data.keys import GOLD_COLUMNS
 from tvc.data.rows import Row, column_name, parse_columns
 from tvc.grading.key import Metric
+from tvc.grading.values import DECIMAL_COMMA
 
 DataPath = str | os.PathLike[str]
 Data = DataPath | Iterable[Mapping[str, Any]]
 
-_DECIMAL_COMMA = re.compile(r"-?(?:\d+,(?:\d\d?|\d{4,})|(?:0|\d{4,}),\d+)")
 _NUMBERED_IMAGE = re.compile(r"^(?:image|img)(?:_path)?_?0?(\d\d?)(?:_path)?$")
 _OPTION = re.compile(r"^(?:option|choice)_?\(?([a-rt-z])\)?$")
 
@@ -52,8 +52,7 @@ class DataOptions:
         check_count("limit", self.limit, 1)
         if self.benchmark:
             benchmark_named(self.benchmark)
-        if self.metric not in (None, *get_args(Metric)):
-            raise unknown("metric", str(self.metric), get_args(Metric))
+        check_choices(self)
         try:
             codecs.lookup(self.encoding or "utf-8")
         except LookupError:
@@ -119,9 +118,13 @@ class Source:
         for row in self._rows():
             self.headers |= dict.fromkeys(row.cells)
             is_sheet = "json" not in table_suffix(row.source) and not self._hub
-            self._decimal_commas |= is_sheet and bool(_DECIMAL_COMMA.fullmatch(str(row.first(*GOLD_COLUMNS)).strip()))
+            self._decimal_commas |= is_sheet and bool(DECIMAL_COMMA.fullmatch(str(row.first(*GOLD_COLUMNS)).strip()))
         for role in roles:
             self._passed_over.update([header for header in self._roles[role] if header in self.headers][1:])
+
+    def benchmark_of(self, row: Row) -> Benchmark:
+        """The one that the user names, or else the row, or else the one whose columns it has."""
+        return self.benchmark or BENCHMARKS.get(str(row.first("benchmark")).strip().lower()) or infer_benchmark(row)
 
     def unused(self, *further: str) -> list[str]:
         """The columns that nothing reads, if `further` ones and those of the roles are."""

@@ -10,16 +10,15 @@ from tvc.core.errors import InputError
 from tvc.core.problem import Turn
 from tvc.core.thinking import with_thinking
 from tvc.data import keys
-from tvc.data.benchmarks import BENCHMARKS, CUSTOM
+from tvc.data.benchmarks import CUSTOM
 from tvc.data.examples import FORMAT_VERSION, BadExample, Example, Revisit
 from tvc.data.image_cells import find_image, image_cells
-from tvc.data.keys import read_identity, read_key
-from tvc.data.problems import read_history, with_choices, with_preamble
+from tvc.data.items import read_history, read_offsets, with_choices, with_preamble
+from tvc.data.keys import is_finished, read_identity, read_key
 from tvc.data.responses import RESPONSE_COLUMNS
 from tvc.data.rows import Row, as_count
 from tvc.data.sharegpt import CONVERSATION_COLUMNS, from_sharegpt
 from tvc.data.source import Data, DataOptions, Source
-from tvc.engine.remote.client import NATURAL_ENDS
 from tvc.grading.key import AnswerKey
 
 _ROLES = keys.ROLES | {"response": RESPONSE_COLUMNS, "caption": ("caption",), "conversations": CONVERSATION_COLUMNS}
@@ -37,14 +36,16 @@ def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Examp
             raise row.error(f"no response (its columns are {', '.join(row.cells)}); map one with --columns response=X.")
         identifier = str(number)
         try:
-            identifier, _ = read_identity(row, CUSTOM, number)
-            benchmark = source.benchmark or BENCHMARKS.get(row.text("benchmark").lower(), CUSTOM)
+            benchmark = source.benchmark_of(row)
+            identifier, _ = read_identity(row, benchmark, number)
             key = read_key(row, benchmark, options.metric or ("exact" if row.cells.get("metric") == "exact" else None))
             images = tuple(find_image(cell, row.source) for cell in image_cells(row))
             if row.text(*benchmark.preamble) not in key.question:
                 key = replace(key, question=with_preamble(row, benchmark, key.question))
             read = from_sharegpt if row.first(*CONVERSATION_COLUMNS) else _from_columns
-            example: Example | BadExample = read(row, identifier, key, images)
+            found = read(row, identifier, key, images)
+            system = (Turn("system", row.text("system")),) if row.text("system") else ()
+            example: Example | BadExample = replace(found, history=system + found.history, finished=is_finished(row))
         except BadExample as error:
             example = error
         except InputError as error:
@@ -74,18 +75,20 @@ def _from_columns(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
         raise BadExample("malformed", row, f"its looks cannot be read ({error}); correct them.") from None
     if not _is_well_formed(looks, history, len(response), len(images)):
         raise BadExample("malformed", row, "its looks or history do not fit its text and images; correct them.")
-    system = (Turn("system", row.text("system")),) if row.text("system") else ()
+    offsets = read_offsets(row.items("image_offsets"), question := with_choices(key.question, key.choices))
+    if offsets is None or len(offsets) not in (0, len(images) - sum(turn.images for turn in history)):
+        raise BadExample("malformed", row, "its image_offsets do not fit its question and images; correct them.")
     return Example(
         id=identifier,
-        question=with_choices(key.question, key.choices),
+        question=question,
         images=images,
         response=response,
         key=key,
         looks=looks,
-        history=system + history,
+        history=history,
         caption=row.text("caption"),
         verified=row.cells.get("verified") is True,
-        finished=row.text("finish_reason").lower() in ("", *NATURAL_ENDS),
+        image_offsets=offsets,
     )
 
 

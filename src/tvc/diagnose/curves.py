@@ -7,10 +7,16 @@ import numpy as np
 
 from tvc.core.storage import Record
 from tvc.core.trace import Trace
-from tvc.data.problems import Item
+from tvc.data.items import Item
 from tvc.diagnose.fit import fit_decay
 from tvc.grading.rules import grade
-from tvc.grading.statistics import Estimate, estimate_difference, estimate_mean, estimate_score, paired_p_value
+from tvc.grading.statistics import (
+    LEVEL,
+    Estimate,
+    estimate_mean,
+    estimate_score,
+    paired_difference,
+)
 
 TENTHS = 10
 _NEAR_A_LOOK_TOKENS = 16
@@ -98,9 +104,8 @@ def _accuracy(scores: np.ndarray, clusters: list[str]) -> Record:
     """`scores` is [problems, 1 + K]: with the image, then after each cut."""
     baseline, removal = estimate_score(scores[:, 0].tolist(), clusters), []
     for k, column in enumerate(scores.T[1:]):
-        differences = (column - scores[:, 0]).tolist()
-        score, change = estimate_score(column.tolist(), clusters), estimate_difference(differences, clusters)
-        paired = {"value": change.value, "ci": list(change.ci), "p_value": paired_p_value(differences, clusters)}
+        score = estimate_score(column.tolist(), clusters)
+        paired = paired_difference((column - scores[:, 0]).tolist(), clusters)
         removal.append({"k": k, "score": score.value, "ci": list(score.ci), "difference": paired})
     fit = fit_decay(scores[:, :1] - scores[:, 1:], clusters, is_clear_loss(removal[0]))
     return {
@@ -113,4 +118,4 @@ def _accuracy(scores: np.ndarray, clusters: list[str]) -> Record:
 
 
 def is_clear_loss(point: Record) -> bool:
-    return point["difference"]["value"] < 0 and point["difference"]["p_value"] < 0.05
+    return point["difference"]["value"] < 0 and point["difference"]["p_value"] < LEVEL

@@ -10,7 +10,7 @@ from tvc.core.errors import InputError
 from tvc.core.storage import Record
 from tvc.core.thumbnails import image_uri
 from tvc.core.trace import Look, Segment, Trace
-from tvc.data.problems import Item
+from tvc.data.items import Item
 from tvc.diagnose.heat import HEAT_SIDE, overlay
 from tvc.diagnose.reliance import windows_at
 from tvc.models.chat import Chat

@@ -17,7 +17,7 @@ from tvc.diagnose.options import DiagnoseOptions
 from tvc.diagnose.reliance import measure
 from tvc.diagnose.removal import finish_without_images
 from tvc.engine.coroutines import Coroutine
-from tvc.inference.looking import is_shrunk, settle
+from tvc.inference.fitting import fit_policy, is_shrunk
 from tvc.inference.model import Model
 from tvc.inference.reasoner import Reasoner
 from tvc.models.renderer import Renderer
@@ -90,7 +90,7 @@ def _is_plain(policy: Policy) -> bool:
 
 
 def _study(plan: DiagnoseOptions, graded: bool, policy: Policy, model: Model, renderer: Renderer) -> Coroutine[Record]:
-    renderer, policy = settle(model.capabilities, renderer, policy)
+    renderer, policy = fit_policy(model.capabilities, renderer, policy)
     trace = yield from Reasoner(model.engine, renderer, policy).run()
     record: Record = {"trace": trace.to_record(), "pictures": " ".join(each.digest[:16] for each in renderer.pictures)}
     record["shrunk"] = model.capabilities.observes and is_shrunk(renderer)

@@ -8,13 +8,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tvc.core.errors import InputError
 from tvc.core.loops import text_loops
-from tvc.core.problem import Turn
-from tvc.core.prompts import word
 from tvc.core.storage import Record, json_line, replacing
 from tvc.core.thinking import read_thinking
-from tvc.data.examples import Example
-from tvc.data.image_cells import find_image
-from tvc.data.problems import Item, ProblemSet
+from tvc.data.items import Item
+from tvc.data.problems import ProblemSet
 from tvc.data.responses import Response
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.distill.options import TeacherOptions
@@ -160,8 +157,6 @@ def _write_traces(
 ) -> Record:
     dropped: Counter[str] = Counter()
     totals = Counter(kept=0, resampled=0, identical_samples=0, prompt_tokens=0, completion_tokens=0)
-    history = (Turn("system", options.system),) if options.system else ()
-    describes = options.prompt == "describe"  # any other is the teacher's wording; the student's is `train`'s
     with replacing(folder.path / "traces.jsonl") as traces, replacing(folder.path / "dropped.jsonl") as drops:
         for item, attempts in graded:
             totals["prompt_tokens"] += sum(attempt.reply["prompt_tokens"] or 0 for attempt in attempts)
@@ -172,18 +167,7 @@ def _write_traces(
             totals["identical_samples"] += len(attempts) > 2 and len({each.reply["text"] for each in attempts[1:]}) == 1
             right = sorted((attempt for attempt in attempts if not attempt.fault), key=lambda attempt: attempt.tokens)
             if best := next((attempt for attempt in right if not lengths.fault(attempt.tokens)), None):
-                example = Example(
-                    id=item.id,
-                    question=word(item.wording(options.prompt), options.prompt if describes else None).message,
-                    images=tuple(find_image(cell, item.row.source) for cell in item.images),
-                    response=best.reply["text"],
-                    key=replace(item.key.strict(), choices=()),
-                    history=item.history
-                    if item.history[:1] and item.history[0].role == "system"
-                    else history + item.history,
-                    caption=caption if isinstance(caption := item.row.first("caption"), str) else "",
-                    verified=True,
-                )
+                example = item.example(options.prompt, best.reply["text"], options.system or None)
                 traces.write(json_line(example.to_record(folder.path)))
                 totals.update(kept=1, resampled=int(best is not attempts[0]))
             else:

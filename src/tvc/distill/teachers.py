@@ -8,17 +8,19 @@ import threading
 from collections.abc import Callable, Collection
 from dataclasses import asdict, replace
 from functools import cache, partial
-from itertools import chain, islice, starmap
+from itertools import chain, starmap
 from typing import TYPE_CHECKING, Any
 
 from tvc.core.errors import InputError
 from tvc.core.prompts import word
 from tvc.core.storage import Record
 from tvc.core.thinking import with_thinking
-from tvc.data.problems import Item
+from tvc.data.items import Item
 from tvc.distill.options import TeacherOptions
 from tvc.engine.coroutines import Coroutine
-from tvc.engine.remote.endpoint import Endpoint, Reply, message
+from tvc.engine.remote.dialect import changed_sampling
+from tvc.engine.remote.endpoint import Endpoint, Reply
+from tvc.engine.remote.uploads import message
 from tvc.options import DEFAULT_MAX_NEW_TOKENS, Options
 from tvc.policy import Policy
 from tvc.runs.chains import Lengths
@@ -87,18 +89,14 @@ class RemoteTeacher:
         problem = runner.problem(item).loaded()
         turns = problem.turns(word(problem.question, self._options.prompt).message, self._options.system or None)
         pictures = iter(problem.pictures())
-        return [message(turn.role, turn.text, islice(pictures, turn.images)) for turn in turns]
+        return [message(turn.role, turn.parts(pictures)) for turn in turns]
 
     def _settings(self, attempt: int) -> dict[str, Any]:
-        """Only what was asked for is sent, since servers refuse fields that they do not know."""
-        options, usual = _at(self._options, attempt), Options().with_defaults()
-        chosen = {
-            name: getattr(options, name)
-            for name in ("top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty")
-            if getattr(options, name) != getattr(usual, name)
-        }
+        options = _at(self._options, attempt)
         seed = {"seed": options.seed * 1000 + attempt} if attempt else {}
-        return {"temperature": options.temperature, "max_tokens": options.max_new_tokens, **seed, **chosen}
+        return {"temperature": options.temperature, "max_tokens": options.max_new_tokens, **seed} | changed_sampling(
+            options
+        )
 
 
 class LocalTeacher:

@@ -37,6 +37,11 @@ def default_models(device: torch.device) -> list[str]:
     return ["Qwen/Qwen2-VL-7B-Instruct"] * roomy + ["Qwen/Qwen2-VL-2B-Instruct"]
 
 
+def is_old_gpu(device: torch.device) -> bool:
+    """One from before bfloat16, on which our prefill would also crawl."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
+
+
 def settle_dtype(family: Family, device_type: str, name: str) -> str:
     """On a CPU `auto` is bfloat16 where both the checkpoint and the instructions are, and otherwise float32."""
     if name in ("int8", "int16") and device_type != "cpu":
@@ -51,8 +56,8 @@ def settle_dtype(family: Family, device_type: str, name: str) -> str:
 def start_engine(family: Family, device: torch.device, options: ModelOptions) -> LocalEngine:
     name, disk = settle_dtype(family, device.type, options.dtype_name), None
     if device.type == "cuda":
-        if name == "auto" and torch.cuda.get_device_capability(device) < (8, 0):
-            name = "float16" if family.fits_float16 else "float32"  # such a GPU has no bfloat16
+        if name == "auto" and is_old_gpu(device):
+            name = "float16" if family.fits_float16 else "float32"
         dtype = (family.config.dtype or torch.float32) if name == "auto" else getattr(torch, name)
         gpus = _gpus_needed(family, device, dtype, options.device)
         kernels = cuda_kernels(family, device, dtype, gpus, wanted=options.decoder == "auto")
@@ -88,8 +93,7 @@ def cpu_kernels(family: Family, model: Any, dtype: str, keeps_features: bool) ->
 
 def cuda_kernels(family: Family, device: torch.device, dtype: torch.dtype, gpus: int, wanted: bool) -> Any:
     """Our own only where they are seen to work."""
-    is_old = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)  # prefill would crawl
-    if wanted and gpus == 1 and not is_old and fits_fused_decoder(family.text_config):
+    if wanted and gpus == 1 and not is_old_gpu(device) and fits_fused_decoder(family.text_config):
         try:
             from tvc.engine.cuda.kernels import CudaKernels
 

@@ -18,7 +18,7 @@ from tvc.engine.decoder import Watch
 from tvc.engine.kernels import AttentionShape, Kernels
 from tvc.engine.pages import PAGE_TOKENS
 from tvc.models.family import ATTENTION_BACKENDS, Family
-from tvc.models.language import attending_layers
+from tvc.models.language import attending_layers, soft_capped
 from tvc.models.packed import AttentionLayer, attend_one, open_to_mixers, run_packed
 
 _KEYS_AT_ONCE = 2**17  # gathered from the cache for a group of decoding sequences
@@ -69,8 +69,7 @@ class TransformersDecoder:
         return states if batch.output_rows is None else states[batch.output_rows]
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
-        logits, cap = self._head(states), self._family.logit_cap
-        return cap * torch.tanh(logits / cap) if cap else logits
+        return soft_capped(self._head(states), self._family.logit_cap)
 
 
 def _spread(decoder: Any, gpus: int) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 from scipy import stats
 
 from tvc.core.storage import Record
+from tvc.grading.statistics import LEVEL
 from tvc.runs.commands import command_line
 
 _AS_GOOD_POINTS, _MUCH_CHEAPER = 3, 0.5
@@ -19,7 +20,7 @@ def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Rec
     if not rivals or first["score"] is None:
         return None
     # Every interval is widened for the number of policies that were tried.
-    critical = stats.norm.ppf(1 - 0.025 / (len(summaries) - 1))
+    critical = stats.norm.ppf(1 - LEVEL / 2 / (len(summaries) - 1))
 
     def error(each: Record) -> float:
         return (each["difference"]["ci"][1] - each["difference"]["ci"][0]) / 2 / 1.96

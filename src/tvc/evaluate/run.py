@@ -12,15 +12,17 @@ from typing import Any
 from tvc.core.errors import unknown
 from tvc.core.storage import Journal, Record, json_line, replacing
 from tvc.core.trace import Trace
-from tvc.data.problems import Item, ProblemSet
+from tvc.data.items import Item
+from tvc.data.problems import ProblemSet
 from tvc.data.responses import Response
 from tvc.data.rows import column_name
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.engine.coroutines import Coroutine
 from tvc.evaluate.decision import recommend
+from tvc.evaluate.findings import findings
 from tvc.evaluate.report import write_report
 from tvc.evaluate.result import Evaluation
-from tvc.evaluate.scoreboard import Arm, findings, summarise
+from tvc.evaluate.scoreboard import Arm, summarise
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.key import Verdict
 from tvc.inference.model import Model

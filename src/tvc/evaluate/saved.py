@@ -12,13 +12,12 @@ from tvc.core.errors import InputError
 from tvc.core.storage import json_line, replacing
 from tvc.data.responses import Response, read_responses
 from tvc.data.source import DataOptions, DataPath
-from tvc.evaluate.scoreboard import Arm, Comparison, findings, summarise
+from tvc.evaluate.findings import findings
+from tvc.evaluate.scoreboard import Arm, Comparison, summarise
 from tvc.grading.judge import Judge, JudgeOptions
 from tvc.grading.values import tidy
 from tvc.runs.folder import SETTINGS_FILE, read_settings
-from tvc.runs.verdicts import verdict_record, with_verdicts
-
-_VERDICT_FIELDS = {"id", "policy", "extracted", "correct", "score", "graded_by", "benchmark", "cluster"}
+from tvc.runs.verdicts import VerdictRecord, verdict_record, with_verdicts
 
 
 def grade(
@@ -125,6 +124,6 @@ def _output_file(responses: DataPath, out: DataPath) -> Path:
 def _holds_verdicts(path: Path) -> bool:
     try:
         with path.open("rb") as file:
-            return all({"graded_by"} <= json.loads(line).keys() <= _VERDICT_FIELDS for line in file)
+            return all({"graded_by"} <= json.loads(line).keys() <= set(VerdictRecord._fields) for line in file)
     except (OSError, ValueError, AttributeError):
         return False

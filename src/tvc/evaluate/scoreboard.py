@@ -9,9 +9,13 @@ from typing import Any, NamedTuple, TypedDict
 from tvc.data.responses import Response
 from tvc.grading.key import Verdict
 from tvc.grading.objects import count_objects
-from tvc.grading.statistics import estimate_difference, estimate_mean, estimate_score, paired_p_value
-
-_LEVEL = 0.05
+from tvc.grading.statistics import (
+    LEVEL,
+    estimate_mean,
+    estimate_score,
+    paired_difference,
+)
+from tvc.policy.spec import only_looks
 
 
 class Comparison(TypedDict):
@@ -54,9 +58,7 @@ class Arm:
         self.worst_case &= response.benchmark.worst_case
         self.counts.update(["responses", verdict.status])
         if facts:
-            self.wants_looks = (
-                facts["resolved_policy"].startswith("none,when=") and ",contrast=" not in facts["resolved_policy"]
-            )
+            self.wants_looks = only_looks(facts["resolved_policy"])
             ending = facts["finish_reason"]
             self.counts.update(["traces", "stop" if response.finished and ending == "length" else ending])
             self.counts["completion_tokens"] += facts["usage"]["completion_tokens"]
@@ -138,47 +140,11 @@ def _figures(arm: Arm, baseline: Arm | None, worst_case: bool, comparisons: int)
     shared = [identifier for identifier in arm.outcomes if identifier in baseline.outcomes]
     (ours, clusters), (theirs, _) = arm.scores(shared, worst_case), baseline.scores(shared, worst_case, like=arm)
     differences = [mine - other for mine, other in zip(ours, theirs, strict=True)]
-    value, ci = estimate_difference(differences, clusters)
-    p_value = paired_p_value(differences, clusters)
-    figures["difference"] = {
-        "value": value,
-        "ci": list(ci),
-        "p_value": p_value,
-        "significant": p_value * comparisons < _LEVEL,  # Bonferroni: trying more policies must not buy a result
+    paired = paired_difference(differences, clusters)
+    figures["difference"] = paired | {
+        "significant": paired["p_value"] * comparisons < LEVEL,  # Bonferroni: more policies must not buy a result
         "n": len(shared),
         "won": sum(difference > 0 for difference in differences),
         "lost": sum(difference < 0 for difference in differences),
     }
     return figures
-
-
-def findings(summaries: list[dict[str, Any]]) -> list[str]:
-    """The comparison in words, a sentence an arm."""
-    first, sentences = summaries[0]["policy"], []
-    for summary in summaries:
-        name, difference = summary["policy"], summary["difference"]
-        if summary.get("shrunk_for_pooling"):
-            sentences.append(
-                f"{name}: a server cannot pool, so its looks showed a smaller image. That is not the paper's method."
-            )
-        if summary["ungraded"]:
-            sentences.append(f"{name}: incomplete, with {summary['ungraded']} responses that the judge did not grade.")
-        elif not summary["tested"]:
-            sentences.append(f"{name}: not tested, because no look happened.")
-        elif difference:
-            direction = "better" if difference["value"] > 0 else "worse"
-            verdict = f"{direction} than {first}" if difference["significant"] else f"no clear difference from {first}"
-            low, high = difference["ci"]
-            if not difference["significant"] and low * high > 0 and len(summaries) > 2:
-                verdict += f", allowing for {len(summaries) - 1} comparisons"
-            sentences.append(
-                f"{name}: {verdict} ({difference['value']:+.1f} points, 95% interval {low:+.1f} to {high:+.1f})."
-            )
-            sentences += [
-                "{}: {:+.2f} {} a description (95% interval {:+.2f} to {:+.2f}).".format(
-                    name, change["value"], kind.replace("_", " "), *change["ci"]
-                )
-                for kind in ("true_objects", "invented_objects")
-                if (change := summary.get(kind, {}).get("difference"))
-            ]
-    return sentences

@@ -7,7 +7,7 @@ from fractions import Fraction
 from tvc.grading import arithmetic, symbolic
 from tvc.grading.dates import is_date, same_date
 from tvc.grading.key import AnswerKey
-from tvc.grading.values import CURRENCY, MULTIPLES, SCALES, Value, is_prose, plain_words, read_value
+from tvc.grading.values import CURRENCY, DECIMAL_COMMA, MULTIPLES, SCALES, Value, is_prose, plain_words, read_value
 
 _MAX_EXPRESSION_CHARACTERS = 400
 _EXACT_IN_A_FLOAT = 1e9  # larger numbers that differ by one would pass for equal
@@ -16,7 +16,6 @@ _ASKS_WHEN = re.compile(r"(?i)\b(?:(?:what|which)\b.{0,30}\byear|when)\b|^year$"
 # Ranges, dates, times and acronyms name things. As mathematics, 25-34 would equal 35-44, and USA would equal AUS.
 _NAME = re.compile(r"\d[\d.]* ?- ?\d[\d.]*|\d+([-/.])\d+\1\d+|\d{1,2}:[0-5]\d|[A-Za-z]{2,}")
 _CAPITALS = re.compile(r"[A-Z]{3}\W* \W*[A-Z]{2}")  # a name, as on a receipt
-_DECIMAL_COMMA = re.compile(r"-?(?:\d+,(?:\d{1,2}|\d{4,})|0,\d+|\d{1,3}(?:\.\d{3})+,\d+)")
 _PADDED = re.compile(r"0\d{3,}")
 IDENTIFIER = re.compile(rf"{_PADDED.pattern}|(?=.*\d{{4}})(?=.*[A-Z]{{2}}|.*\d{{5}}-)(?!{CURRENCY})[A-Z0-9][A-Z0-9/-]*")
 _END = r"((?:[^<>,=\\]|\\(?![lg]e|in\b|cup))+?)"
@@ -37,9 +36,9 @@ def same_answer(gold_text: str, reply_text: str, key: AnswerKey) -> bool | None:
         _PADDED.fullmatch(reply.whole) and gold.whole.isdecimal() and len(gold.whole) > 3
     ):
         return _same_identifier(gold.whole, reply.whole)
-    if reply.number is not None and _DECIMAL_COMMA.fullmatch(gold.body):
+    if reply.number is not None and DECIMAL_COMMA.fullmatch(gold.body):
         gold = read_value(gold.whole.replace(".", "").replace(",", "."))
-    elif gold.decimals and _DECIMAL_COMMA.fullmatch(reply.body):
+    elif gold.decimals and DECIMAL_COMMA.fullmatch(reply.body):
         reply = read_value(reply.whole.replace(".", "").replace(",", "."))
     if (
         (gold_range := _as_interval(gold.whole))

@@ -4,11 +4,12 @@ Problems in one cluster (variants of one seed) are not independent, so every for
 """
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import stats
 
+LEVEL = 0.05  # of every test
 _SIGN_FLIPS = 20_000
 
 
@@ -72,3 +73,9 @@ def paired_p_value(differences: Sequence[float], clusters: Sequence[Hashable]) -
     for size, count in zip(sizes, counts, strict=True):
         totals += size * (2 * generator.binomial(count, 0.5, _SIGN_FLIPS) - count)
     return float(((np.abs(totals) >= abs(sums.sum()) - 1e-9).sum() + 1) / (_SIGN_FLIPS + 1))
+
+
+def paired_difference(differences: Sequence[float], clusters: Sequence[Hashable]) -> dict[str, Any]:
+    """As a report stores it."""
+    value, ci = estimate_difference(differences, clusters)
+    return {"value": value, "ci": list(ci), "p_value": paired_p_value(differences, clusters)}

@@ -62,6 +62,8 @@ _COMPILED_SPELLINGS = [(re.compile(pattern), replacement) for pattern, replaceme
 _POWER = re.compile("[⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹ⁿ]+")
 _SIGNS = str.maketrans({"º": "°"} | {sign: f" {unicodedata.normalize('NFKC', sign)}" for sign in "½¼¾⅓⅔⅕⅖⅗⅘⅙⅚⅛⅜⅝⅞"})
 DECIMAL = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+"
+# A comma that cannot separate thousands.
+DECIMAL_COMMA = re.compile(r"-?(?:\d+,(?:\d\d?|\d{4,})|(?:0|\d{4,}|\d{1,3}(?:\.\d{3})+),\d+)")
 _NUMBER = re.compile(rf"([-+]?) ?((?:{DECIMAL})(?:[eE][-+]?\d{{1,3}})?)\.?")
 _FRACTION = re.compile(r"([-+]?) ?(?:(\d+)(?: |(?=\\)))? ?(?:(\d+) ?/ ?(\d+)|\\frac ?\{(\d+)\} ?\{(\d+)\})")
 _WORDS = r"(?:[^\W\d_]|[%°€£¢])(?:[^\W\d_]|[ /.°-])*"

@@ -11,14 +11,14 @@ from typing import Any, overload
 from tvc.core.errors import InputError
 from tvc.core.messages import Messages, is_conversation, read_messages
 from tvc.core.problem import Images, Problem
-from tvc.core.trace import NEW_REPLY, Trace
+from tvc.core.trace import Trace
 from tvc.engine.coroutines import Coroutine, gather, run
 from tvc.engine.devices import choose_device, default_models, settle_dtype, start_engine
 from tvc.engine.protocol import Capabilities, Engine
-from tvc.inference.looking import settle
+from tvc.inference.fitting import check_policy, fit_policy
 from tvc.inference.reasoner import Event, Reasoner
 from tvc.models.checkpoint import Checkpoint, find_checkpoint
-from tvc.models.family import open_family
+from tvc.models.family import Family, open_family
 from tvc.models.renderer import Renderer
 from tvc.options import PROMPT_NAMES, THINKING_MAX_NEW_TOKENS, ModelOptions, Options
 from tvc.policy import Policy, parse_policies, parse_policy
@@ -37,12 +37,9 @@ class Model:
         """Reads all but the weights, so that a bad prompt is refused before they are loaded."""
         self.options = options
         self.device = choose_device(options.device)
-        self.family = open_family(
-            checkpoint or find_checkpoint(options.model or default_models(self.device)[0]), options.thinking
-        )
-        self.name = str(self.family.checkpoint.adapter or self.family.checkpoint.name)
-        self.trained, self.opens_thinking = self.family.trained, self.family.chat.opens_thinking
-        self.auto = self.trained.policy if self.trained else None
+        checkpoint = checkpoint or find_checkpoint(options.model or default_models(self.device)[0])
+        self._take_on(open_family(checkpoint, options.thinking))
+        self.name = str(checkpoint.adapter or checkpoint.name)
         self.family.enlarges &= not self._spares_tiles(self.device.type)
         if options.min_image_tokens:
             if self.family.least_tokens is None:
@@ -198,41 +195,12 @@ class Model:
 
     def check(self, policy: Policy) -> Policy:
         """Raises unless the engine can honour the policy."""
-        engine = self.capabilities
-        if policy.contrast and not engine.observes:
-            raise InputError("contrast needs the model's logits for two contexts; run the model locally.")
-        if policy.budget and engine.only_messages:
-            raise InputError("This server does not say how it counts an image's tokens; leave out the budget.")
-        if not policy.can_look:
-            return policy
-        if policy.offers_tool:
-            engine.check_continues("when=tool")
-        if policy.place not in NEW_REPLY:
-            engine.check_continues(f"place={policy.place} (unlike place=turn)")
-        for trigger in policy.when:
-            if trigger.signals and not engine.observes:
-                raise InputError(
-                    f"when={trigger} watches the model from inside; run it locally, or use another trigger."
-                )
-            if trigger.counts_tokens or trigger.needs_draft:
-                engine.check_continues(f"Counting tokens for when={trigger}")
-        if policy.selector.needs_cells and not engine.observes:
-            raise InputError(f"select={policy.select} needs the image's features; run the model locally, or use pool.")
-        if policy.selector.needs_heat and not engine.observes:
-            raise InputError(
-                f"select={policy.select} watches the model from inside; run it locally, or use fixed crops."
-            )
+        check_policy(self.capabilities, policy)
         return policy
 
     def settle(self, keywords: dict[str, Any]) -> Options:
         """The options, with this model's own defaults where none is given."""
-        options, defaults = Options.from_keywords(keywords), dict[str, Any]()
-        if trained := self.trained:
-            defaults |= {
-                "max_image_tokens": trained.max_image_tokens,
-                "prompt": trained.prompt,
-                "system": trained.system,
-            }
+        options, defaults = Options.from_keywords(keywords), self.trained.asking if self.trained else {}
         thinking = {"max_new_tokens": THINKING_MAX_NEW_TOKENS}
         thinking |= self._thinking_sampling() if options.temperature is None else {}
         if self.opens_thinking:
@@ -251,10 +219,14 @@ class Model:
         """With a `policy`, the problem is known to fit under it."""
         renderer = self._renderer_class(vars(self).get("family"), problem, options)
         if policy:
-            settle(self.capabilities, renderer, policy)[0].check_fits(
+            fit_policy(self.capabilities, renderer, policy)[0].check_fits(
                 self.engine.context_length if "engine" in vars(self) else self.family.context_length
             )
         return renderer
+
+    def _take_on(self, family: Family) -> None:
+        self.family, self.trained, self.opens_thinking = family, family.trained, family.chat.opens_thinking
+        self.auto = family.trained.policy if family.trained else None
 
     def _thinking_sampling(self) -> dict[str, Any]:
         return {"temperature": 0.6} if self.capabilities.only_messages else self.family.published_sampling()

@@ -10,7 +10,8 @@ from tvc.core.trace import Cue, FinishReason, Look, Part, Trace, follow
 from tvc.engine.coroutines import Coroutine
 from tvc.engine.protocol import Continuation, Engine
 from tvc.inference.budget import Budget
-from tvc.inference.looking import make_look, settle
+from tvc.inference.fitting import fit_policy
+from tvc.inference.looking import make_look
 from tvc.inference.output import OutputProcessor, TokenLimits, opens_thinking
 from tvc.models.renderer import Renderer
 from tvc.policy import Policy
@@ -37,7 +38,7 @@ class Reasoner:
         sample: int = 0,
         emit: Callable[[Event], None] = _ignore,
     ) -> None:
-        renderer, policy = settle(engine.capabilities, renderer, policy)
+        renderer, policy = fit_policy(engine.capabilities, renderer, policy)
         self._engine, self._renderer, self._emit = engine, renderer, emit
         self._policy = replace(policy, select=deepcopy(policy.select))  # a user's own may keep state
         self._chat = None if engine.capabilities.only_messages else renderer.family.chat

@@ -20,39 +20,25 @@ from tvc.policy import parse_policy
 _CHAT_AUTO = "when=bridge,place=turn,pool=1"
 
 
+class _OnlyMessages(Exception):
+    """The message says why this server cannot continue a reply."""
+
+
 class RemoteModel(Model):
     def __init__(self, options: ModelOptions, begun_on: str = "") -> None:
         """A run that was `begun_on` a kind of server uses no more of this one than it did then."""
         self.options, self.name = options, str(options.model)
         self._server = server = Server(str(options.base_url), self.name)
         self._kind, only_messages = str(server.card.get("owned_by")), None
-        route: Route = partial(chat, server)
         try:
-            if begun_on == "server (chat)":
-                raise InputError("this run was begun with whole messages; name a new --out folder")
-            family = self._token_family()
-        except InputError as error:
-            only_messages = str(error).rstrip(".")
-        else:
-            if self._kind == "sglang":
-                route, self._renderer_class = partial(sglang, server, family), ShrinkingRenderer
-            elif (vllm := Vllm(server, family)).continues:
-                vllm.takes_features &= begun_on != "server (vllm)"
-                route, self._renderer_class = vllm, FeaturesRenderer if vllm.takes_features else VllmRenderer
-                self._kind += ", with features" * vllm.takes_features
-            else:
-                only_messages = "this vLLM's chat template changes a half-written one; start it with --enable-scale-out"
-        if only_messages:
-            self._kind, self._renderer_class, length = (
-                "chat",
-                MessagesRenderer,
-                sys.maxsize,
-            )  # only it can tell what fits
+            family, route = self._token_route(begun_on)
+        except _OnlyMessages as why:
+            route, only_messages, length = partial(chat, server), str(why), sys.maxsize  # only it can tell what fits
+            self._kind, self._renderer_class = "chat", MessagesRenderer
             self.trained, self.opens_thinking, self.auto = None, False, parse_policy(_CHAT_AUTO)
         else:
-            self.family, length = family, server.card.get("max_model_len") or family.context_length
-            self.trained, self.opens_thinking = family.trained, family.chat.opens_thinking
-            self.auto = self.trained.policy if self.trained else None
+            length = server.card.get("max_model_len") or family.context_length
+            self._take_on(family)
         self.engine = RemoteEngine(route, server.explain, length, options.max_batch or DEFAULT_MAX_BATCH, only_messages)
         self.capabilities = self.engine.capabilities
         if options.thinking != "auto":
@@ -76,17 +62,30 @@ class RemoteModel(Model):
     def warm_up(self) -> None:
         """A hosted API would charge for it."""
 
-    def _token_family(self) -> Family:
-        """The tokenizer, template and processor for a server that takes token ids. The error says why there is none."""
-        server = self._server
+    def _token_route(self, begun_on: str) -> tuple[Family, Route]:
+        """For a server that takes token ids."""
+        if begun_on == "server (chat)":
+            raise _OnlyMessages("this run was begun with whole messages; name a new --out folder")
         if self._kind not in ("vllm", "sglang"):
-            raise InputError("this one takes only whole messages; vLLM and SGLang can")
-        try:
-            return open_family(
-                find_checkpoint(server.card.get("root") or self.name, runs_here=False), self.options.thinking
+            raise _OnlyMessages("this one takes only whole messages; vLLM and SGLang can")
+        family = self._open_family()
+        if self._kind == "sglang":
+            self._renderer_class = ShrinkingRenderer
+            return family, partial(sglang, self._server, family)
+        if not (vllm := Vllm(self._server, family)).continues:
+            raise _OnlyMessages(
+                "this vLLM's chat template changes a half-written one; start it with --enable-scale-out"
             )
-        except InputError:
+        vllm.takes_features &= begun_on != "server (vllm)"
+        self._renderer_class = FeaturesRenderer if vllm.takes_features else VllmRenderer
+        self._kind += ", with features" * vllm.takes_features
+        return family, vllm
+
+    def _open_family(self) -> Family:
+        """By the path that the server loaded, or else by the name that it serves."""
+        for name in (self._server.card.get("root") or self.name, self.name):
             try:
-                return open_family(find_checkpoint(self.name, runs_here=False), self.options.thinking)
+                return open_family(find_checkpoint(name, runs_here=False), self.options.thinking)
             except InputError as error:
-                raise InputError(f"that takes the model's tokenizer here ({str(error).rstrip('.')})") from None
+                cause = str(error).rstrip(".")
+        raise _OnlyMessages(f"that takes the model's tokenizer here ({cause})")

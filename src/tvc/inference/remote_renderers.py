@@ -93,10 +93,8 @@ class MessagesRenderer(ShrinkingRenderer):
 
     def messages(self, trace: Trace) -> tuple[Message, ...]:
         turns, shown, parts = self.asked_afresh(trace)
-        views, messages = iter(shown), []
-        for turn in turns:
-            first, *rest = turn.around_images()
-            messages.append(Message(turn.role, (first, *(part for text in rest for part in (next(views), text)))))
+        views = iter(shown)
+        messages = [Message(turn.role, tuple(turn.parts(views))) for turn in turns]
         for part in parts:
             if isinstance(part, Look):
                 messages.append(Message("user", (part.bridge, *map(self.view, part.views))))

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import torch
+
 from tvc.core.errors import InputError
 
 _LLAMA_SHAPED = ("llama", "qwen2", "qwen3", "qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text")
@@ -77,3 +79,7 @@ def fits_fused_decoder(config: Any) -> bool:
         and config.hidden_act == "silu"
         and set(_layer_kinds(config)) == {"full_attention"}
     )
+
+
+def soft_capped(logits: torch.Tensor, cap: float | None) -> torch.Tensor:
+    return cap * torch.tanh(logits / cap) if cap else logits

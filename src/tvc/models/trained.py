@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from tvc.core.errors import InputError, first_line
 from tvc.options import Options, Switch
@@ -10,6 +11,7 @@ from tvc.policy import Policy, parse_policy
 from tvc.policy.custom import Custom, NotImported
 
 _FILE = "tvc.json"
+_ASKING = ("max_image_tokens", "prompt", "system")
 _FORMAT_VERSION = 2  # adds `selector`; a file without one is still written as version 1
 
 
@@ -21,6 +23,11 @@ class TrainedDefaults:
     prompt: str | None = None
     system: str | None = None
     plain: bool = False  # trained without looks, as a control
+
+    @property
+    def asking(self) -> dict[str, Any]:
+        """The options with which it was trained, and so is asked and trained further by default."""
+        return {name: getattr(self, name) for name in _ASKING}
 
     def write(self, folder: Path) -> None:
         stored = {"format_version": 1, **vars(self), "policy": str(self.policy)}
@@ -35,7 +42,7 @@ def read_trained_defaults(folder: Path) -> TrainedDefaults | None:
     try:
         stored = json.loads(path.read_bytes())
         if stored["format_version"] <= _FORMAT_VERSION:
-            asking = {name: stored.get(name) for name in ("max_image_tokens", "prompt", "system")}
+            asking = {name: stored.get(name) for name in _ASKING}
             Options(**asking)
             policy = parse_policy(stored["policy"], trusted=False)
             policy = replace(policy, select=NotImported(stored["selector"])) if "selector" in stored else policy

@@ -4,11 +4,11 @@ import json
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import InitVar, dataclass, field, replace
-from typing import Any, Literal, Self, get_args
+from typing import Any, Literal, Self
 
 from more_itertools import flatten
 
-from tvc.core.checks import check_count, check_number, check_text, is_box
+from tvc.core.checks import check_choices, check_count, check_number, check_text, is_box
 from tvc.core.context import LookView
 from tvc.core.errors import InputError, unknown
 from tvc.core.trace import Place, Show
@@ -74,12 +74,8 @@ class Policy:
             kind: Any = CustomSelector if hasattr(self.select, "views") else CustomCompressor
             object.__setattr__(self, "select", self.select if _is_ours(self.select) else kind(self.select))
             object.__setattr__(self, "pool", 1)
-        for name, value, allowed in (("place", self.place, get_args(Place)), ("show", self.show, get_args(Show))):
-            if value not in allowed:
-                raise unknown(name, value, allowed)
+        check_choices(self)
         check_count("pool", self.pool, 1, MAX_POOL)
-        if self.large not in ("same", "zoom"):
-            raise unknown("value of large", self.large, ["same", "zoom"])
         check_count("budget", self.budget, 1, 10**9)
         check_number("contrast", self.contrast, 0, 100)
         check_count("contrast_from", self.contrast_from, 0)
@@ -147,6 +143,16 @@ class Policy:
             f"none,when={'+'.join(map(str, self.when))},place={self.place},{kept},show={self.show},"
             f"max_looks={self.max_looks},bridge={json.dumps(self.bridge_text, ensure_ascii=False)}{more}"
         )
+
+
+def only_looks(spelt: str) -> bool:
+    """Of a policy's full string: whether it differs from `none` just by its looks. Nothing in it is imported."""
+    return spelt.startswith("none,when=") and ",contrast=" not in spelt
+
+
+def can_be_read_back(name: str, spelt: str) -> bool:
+    """A user's own object is named by its arguments or its fingerprint, and only they can give it again."""
+    return not name.startswith(f"{spelt} ") and not re.search(r"(?:when=|select=|\+)\w+\(", name)
 
 
 def _is_ours(part: object) -> bool:

@@ -19,7 +19,7 @@ WORK_FILES = {
     "diagnose": "traces.jsonl",
     "distill": "replies.jsonl",
     "curate": "captions.jsonl",
-    "zoom": "crops.jsonl",
+    "zoom": "places.jsonl",
     "synth": "problems.jsonl",
     "train": "saves.jsonl",
 }
@@ -37,11 +37,12 @@ def read_settings(folder: Path) -> Record:
 
 
 def _from_format_1(settings: Record) -> Record:
-    """A CPU always computed in float32. A metric was given if it is not the benchmark's."""
+    """A CPU always computed in float32. A metric was given if it is not the benchmark's, which no row could name."""
     if {"device": "cpu", "dtype": "auto"}.items() <= settings.get("fixed", {}).items():
         settings["fixed"]["dtype"] = "float32"
     benchmark, metric = BENCHMARKS.get(settings.get("benchmark", ""), CUSTOM), settings.get("metric")
-    return settings | {"reading": {"metric": None if metric == benchmark.metric else metric}}
+    reading = {"metric": None if metric == benchmark.metric else metric, "benchmark": settings.get("benchmark")}
+    return settings | {"reading": reading}
 
 
 class RunFolder:

@@ -1,6 +1,5 @@
 """A resumed run takes from its folder every setting that is not given, so no change of a default can strand it."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import fields, replace
 from pathlib import Path
@@ -11,6 +10,7 @@ from tvc.data.problems import ProblemSet
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.options import DEFAULT_MAX_NEW_TOKENS, yielding_to
 from tvc.policy import Policy, parse_policy
+from tvc.policy.spec import can_be_read_back
 from tvc.runs.folder import SETTINGS_FILE, WORK_FILES, read_settings
 
 if TYPE_CHECKING:
@@ -73,17 +73,8 @@ class StoredSettings:
 
     def policies(self, model: "Model", given: Sequence[str | Policy] | None, usual: Sequence[str]) -> dict[str, Policy]:
         """A name means what it meant in this folder."""
-        # A user's own object is named by its arguments or its fingerprint, and only they can give it again.
-        specs = (
-            given
-            if given is not None
-            else [
-                name
-                for name, spec in self._policies.items()
-                if not name.startswith(f"{spec} ") and not re.search(r"(?:when=|select=|\+)\w+\(", name)
-            ]
-            or usual
-        )
+        stored = [name for name, spelt in self._policies.items() if can_be_read_back(name, spelt)]
+        specs = given if given is not None else stored or usual
         return {
             name: model.check(parse_policy(self._policies[name]))
             if name in self._policies and name in specs

@@ -14,7 +14,8 @@ from tvc.core.errors import InputError
 from tvc.core.problem import Problem
 from tvc.core.progress import progress_bar
 from tvc.core.storage import Record
-from tvc.data.problems import Item, ProblemSet
+from tvc.data.items import Item
+from tvc.data.problems import ProblemSet
 from tvc.data.source import DataPath
 from tvc.engine.coroutines import Coroutine, interleave, run
 from tvc.options import DEFAULT_MAX_NEW_TOKENS, ClusterOptions, Options
@@ -169,13 +170,17 @@ class Runner:
 
     def collect(
         self,
-        tasks: Mapping[str, Task],
+        tasks: Mapping[str, Callable[..., Coroutine[Record]]],
         on_record: Callable[[Item, Record], object] = lambda *_: None,
         ids: Collection[str] | None = None,
         options: Options | None = None,
         most: float = math.inf,
+        given: Callable[[Item], Record] = lambda _: {},
     ) -> int:
-        """Run the tasks that are missing, up to `most` of them. Returns how many were begun."""
+        """Run the tasks that are missing, up to `most` of them, with each problem's `given` keywords.
+
+        Returns how many were begun.
+        """
         model, cluster, settings, begun = self._model, self._cluster, options or self._options, 0
         assert model
 
@@ -201,7 +206,7 @@ class Runner:
                     continue
                 names = names[: int(min(len(names), most - begun))]
                 begun += len(names)
-                yield item, problem, {name: tasks[name] for name in names}
+                yield item, problem, {name: partial(tasks[name], **given(item)) for name in names}
 
         def here(item: Item, problem: Problem, own: dict[str, Task]) -> Coroutine[None]:
             try:

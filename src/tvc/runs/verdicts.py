@@ -1,7 +1,7 @@
 """Responses with their verdicts: rules first, then the judge for what is left."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from more_itertools import chunked
 
@@ -11,6 +11,17 @@ from tvc.grading.key import Verdict
 from tvc.grading.rules import grade
 
 _JUDGE_WINDOW = 512
+
+
+class VerdictRecord(NamedTuple):
+    id: str
+    policy: str
+    extracted: str | None
+    correct: bool | None
+    score: float
+    graded_by: str
+    benchmark: str
+    cluster: str
 
 
 def with_verdicts(responses: Iterable[Response], judge: Judge | None) -> Iterator[tuple[Response, Verdict]]:
@@ -26,13 +37,6 @@ def with_verdicts(responses: Iterable[Response], judge: Judge | None) -> Iterato
 
 
 def verdict_record(response: Response, verdict: Verdict) -> dict[str, Any]:
-    return {
-        "id": response.id,
-        **({"policy": response.policy} if response.policy else {}),
-        "extracted": verdict.extracted,
-        "correct": verdict.correct,
-        "score": verdict.score,
-        "graded_by": verdict.status,
-        "benchmark": response.benchmark.name,
-        "cluster": response.cluster,
-    }
+    judged = (verdict.extracted, verdict.correct, verdict.score, verdict.status)
+    record = VerdictRecord(response.id, response.policy, *judged, response.benchmark.name, response.cluster)
+    return {name: value for name, value in record._asdict().items() if value or name != "policy"}

@@ -1,10 +1,9 @@
 """What is drawn."""
 
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal
 
-from tvc.core.checks import check_count
-from tvc.core.errors import unknown
+from tvc.core.checks import check_choices, check_count
 
 Split = Literal["train", "validation", "test"]
 Kind = Literal["chart", "table", "grid", "ledger"]
@@ -36,10 +35,7 @@ class SynthOptions:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.split not in get_args(Split):
-            raise unknown("split", self.split, get_args(Split))
-        if self.kind not in (None, *get_args(Kind)):
-            raise unknown("kind", str(self.kind), get_args(Kind))
+        check_choices(self)
         check_count("steps", self.steps, 2, MAX_STEPS)
         check_count("min_steps", self.min_steps, 2, self.steps)
         check_count("questions_per_image", self.questions_per_image, 1, 8)

@@ -14,7 +14,8 @@ from tvc.core.errors import InputError
 from tvc.core.images import Picture
 from tvc.core.problem import Problem
 from tvc.core.progress import progress_bar
-from tvc.data.examples import BadExample, Example, store_image, with_pictures
+from tvc.data.checking import with_pictures
+from tvc.data.examples import BadExample, Example, store_image
 from tvc.data.source import Data, DataOptions
 from tvc.data.traces import read_examples
 from tvc.models.family import Family

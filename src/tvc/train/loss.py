@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 
+from tvc.models.language import soft_capped
 from tvc.train.products import product
 
 _LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
@@ -32,8 +33,7 @@ class _ChunkedLoss(torch.autograd.Function):
         step = max(1, _LOGITS_AT_ONCE[device] // len(head))
         for start in range(0, len(states), step):
             rows = slice(start, start + step)
-            logits = product(states[rows], head)
-            logits = cap * torch.tanh(logits / cap) if cap else logits
+            logits = soft_capped(product(states[rows], head), cap)
             log_probabilities = logits.log_softmax(-1, dtype=torch.float32)
             chosen = (torch.arange(len(log_probabilities), device=states.device), targets[rows])
             losses[rows] = -log_probabilities[chosen]

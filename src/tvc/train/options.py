@@ -1,11 +1,11 @@
 """The settings of a training run, and the recipe files that hold them."""
 
 import tomllib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Any, Literal
 
-from tvc.core.checks import check_count, check_number, check_text
+from tvc.core.checks import check_choices, check_count, check_keywords, check_number, check_text
 from tvc.core.errors import InputError, first_line, unknown
 from tvc.options import ModelOptions, Options, Switch
 from tvc.policy import Policy, parse_policy
@@ -92,15 +92,9 @@ class TrainOptions:
             check_number(name, getattr(self, name), 1e-12 if name in ("learning_rate", "max_grad_norm") else 0, most)
         for name in ("model", "validation", "device"):
             check_text(name, getattr(self, name) or "")
-        for name, allowed in (
-            ("gradient_checkpointing", get_args(Switch)),
-            ("tracker", (None, *get_args(Tracker))),
-            ("dtype", ("auto", "float32", "bfloat16", "fp32", "bf16")),
-            ("feature_cache", ("on", "off")),
-            ("fsdp", (False, True)),
-        ):
-            if getattr(self, name) not in allowed:
-                raise unknown(name, str(getattr(self, name)), map(str, allowed))
+        check_choices(self)
+        if self.fsdp not in (False, True):
+            raise unknown("fsdp", str(self.fsdp), ["false", "true"])
         if self.device == "cuda:all":
             raise InputError("Training takes one process a GPU; start it with torchrun, and add --fsdp.")
         if self.prompt == "describe":
@@ -157,8 +151,5 @@ def read_recipe(recipe: str | Path) -> dict[str, Any]:
 
 
 def _known(settings: dict[str, Any]) -> dict[str, Any]:
-    names = [field.name for field in fields(TrainOptions)]
-    for name in settings:
-        if name not in names:
-            raise unknown("setting", name, names)
+    check_keywords("setting", settings, TrainOptions)
     return settings

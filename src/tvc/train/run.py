@@ -20,7 +20,7 @@ from tvc.core.errors import InputError
 from tvc.data.examples import Example
 from tvc.data.source import Data, DataOptions, DataPath
 from tvc.data.traces import read_examples
-from tvc.engine.devices import choose_device, default_models, settle_dtype
+from tvc.engine.devices import choose_device, default_models, is_old_gpu, settle_dtype
 from tvc.models.checkpoint import find_checkpoint
 from tvc.models.family import Family, open_family
 from tvc.models.trained import TrainedDefaults
@@ -146,9 +146,9 @@ def _settled(plan: TrainOptions, family: Family, model: Any, device: torch.devic
     small = sum(weight.numel() for weight in model.get_decoder().parameters()) < _SMALL_MODEL_WEIGHTS
     dtype: Any = settle_dtype(family, device.type, plan.model_options.dtype_name)
     if dtype == "auto":  # on a GPU
-        dtype = "bfloat16" if torch.cuda.get_device_capability(device) >= (8, 0) else "float32"
+        dtype = "float32" if is_old_gpu(device) else "bfloat16"
     trained = family.trained
-    inherited = ("max_image_tokens", "prompt", "system") if trained else ()
+    inherited = trained.asking if trained else {}
     stays_plain = trained and trained.plain and plan.policy == "auto"
     return replace(
         plan,
@@ -157,7 +157,7 @@ def _settled(plan: TrainOptions, family: Family, model: Any, device: torch.devic
         ),
         learning_rate=plan.learning_rate or (1e-4 if small or plan.lora_rank else 2e-5),
         dtype=dtype,
-        **{name: getattr(trained, name) for name in inherited if getattr(plan, name) is None},
+        **{name: value for name, value in inherited.items() if getattr(plan, name) is None},
     )
 
 

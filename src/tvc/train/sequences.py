@@ -70,15 +70,26 @@ def _segments(
     """(a context that ends with a segment, the segment's length), for earlier replies too."""
     history = example.history
     exchanges = [
-        (Example("", history[at].text, (), reply.text, example.key, history=history[:at]), at + 1)
+        (
+            Example(
+                "",
+                history[at].text,
+                (),
+                reply.text,
+                example.key,
+                history=history[:at],
+                image_offsets=history[at].image_offsets,
+            ),
+            at + 1,
+        )
         for at, reply in enumerate(history[1:])
         if (history[at].role, reply.role) == ("user", "assistant") and reply.learnt
     ]
     for exchange, turns in (*exchanges, (example, None)):
         shown = pictures[: sum(turn.images for turn in history[:turns])] if turns else pictures
-        renderer = Renderer(
-            family, Problem(unworded(exchange.question, options.prompt), shown, exchange.history), options
-        )
+        question = unworded(exchange.question, options.prompt)
+        offsets = [max(0, offset - exchange.question.find(question)) for offset in exchange.image_offsets]
+        renderer = Renderer(family, Problem(question, shown, exchange.history, offsets), options)
         parts = as_trace(renderer, exchange, policy).parts
         for index, part in enumerate(parts):
             if isinstance(part, Segment):

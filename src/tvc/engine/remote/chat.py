@@ -6,14 +6,15 @@ from tvc.core.context import Message, View
 from tvc.core.errors import InputError
 from tvc.core.storage import Record
 from tvc.core.thinking import CLOSE_THINKING, THINK_OPEN
-from tvc.engine.protocol import Continuation, Request, Sampling
+from tvc.engine.protocol import Continuation, Request
 from tvc.engine.remote.client import STREAMED, ChatStream
-from tvc.engine.remote.dialect import UNRESTRICTED
+from tvc.engine.remote.dialect import UNRESTRICTED, changed_sampling
 from tvc.engine.remote.server import Server
+from tvc.engine.remote.uploads import message
 
 
 def chat(server: Server, request: Request, continuation: Continuation) -> Generator[None, None, None]:
-    messages = [_message(server, message) for message in request.messages]
+    messages = [_message(server, each) for each in request.messages]
     body = {"model": server.name, "messages": messages, **_settings(server, request), **STREAMED}
     stream, pieces, thinking = ChatStream(server.stream("/chat/completions", body)), continuation.pieces, False
     for reasoning, content in stream:
@@ -29,23 +30,17 @@ def chat(server: Server, request: Request, continuation: Continuation) -> Genera
     continuation.usage, continuation.ended = stream.usage, "stop" if stream.finish_reason == "stop" else "length"
 
 
-def _message(server: Server, message: Message) -> Record:
-    parts = [
-        {"type": "image_url", "image_url": {"url": server.image_url(part.picture)}}
-        if isinstance(part, View)
-        else {"type": "text", "text": part}
-        for part in filter(None, message.parts)
-    ]
-    return {"role": message.role, "content": parts if len(message.parts) > 1 else message.parts[0]}
+def _message(server: Server, given: Message) -> Record:
+    parts = [part.picture if isinstance(part, View) else part for part in given.parts]
+    return message(given.role, parts, server.image_url)
 
 
 def _settings(server: Server, request: Request) -> Record:
-    """Beyond the temperature, only what was asked for is sent: servers refuse fields that they do not know."""
-    sampling, usual = request.sampling, Sampling()
-    names = ("top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty")
-    settings = {name: getattr(sampling, name) for name in names if getattr(sampling, name) != getattr(usual, name)}
-    settings |= {"temperature": sampling.temperature} | (
-        {"seed": sampling.seed % 2**31} if sampling.temperature else {}
+    sampling = request.sampling
+    settings = (
+        changed_sampling(sampling)
+        | {"temperature": sampling.temperature}
+        | ({"seed": sampling.seed % 2**31} if sampling.temperature else {})
     )
     if sampling.temperature and server.card.get("owned_by") in ("vllm", "sglang"):
         settings = UNRESTRICTED | settings

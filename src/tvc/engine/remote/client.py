@@ -13,6 +13,7 @@ from tvc.core.errors import ServerFailure, first_line
 from tvc.core.storage import Record
 from tvc.engine.remote.dialect import Dialect
 
+REFUSALS = (400, 413, 422)  # about one request, where any other status would befall the next one too
 NATURAL_ENDS = ("stop", "eos", "eos_token", "end_turn", "stop_sequence")
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 _ATTEMPTS = 6

@@ -7,6 +7,12 @@ from typing import Any
 # Left unsaid, a server would take the checkpoint's own values, which can make all samples the same.
 UNRESTRICTED = {"top_p": 1.0, "top_k": -1}
 _UNSUPPORTED = re.compile(r"Unsupported (?:parameter|value): \W+(\w+)")  # as OpenAI's reasoning models put it
+_NEUTRAL = {"top_p": 1, "top_k": 0, "repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+
+
+def changed_sampling(settings: object) -> dict[str, Any]:
+    """Only what was asked for is sent, since servers refuse fields that they do not know."""
+    return {name: value for name, neutral in _NEUTRAL.items() if (value := getattr(settings, name)) != neutral}
 
 
 class Dialect:

@@ -8,10 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from tvc.core.errors import InputError, first_line
-from tvc.core.images import Picture, picture_url
 from tvc.core.storage import Record
 from tvc.core.thinking import with_thinking
-from tvc.engine.remote.client import STREAMED, ChatStream, Client, is_out_of_quota
+from tvc.engine.remote.client import REFUSALS, STREAMED, ChatStream, Client, is_out_of_quota
 from tvc.engine.remote.dialect import UNRESTRICTED
 
 MAX_CONCURRENCY = 512
@@ -32,11 +31,6 @@ def check_endpoint(role: str, url: str | None, model: str | None) -> None:
         raise InputError(f"A {role} needs both --{role} URL and --{role}-model NAME; give both or neither.")
     if url and not url.startswith(("http://", "https://")):
         raise InputError(f"--{role} is not a URL; give one such as http://localhost:8000/v1.")
-
-
-def message(role: str, text: str, pictures: Iterable[Picture]) -> Record:
-    images = [{"type": "image_url", "image_url": {"url": picture_url(picture)}} for picture in pictures]
-    return {"role": role, "content": [*images, {"type": "text", "text": text}] if images else text}
 
 
 class _Stopped(Exception):
@@ -133,7 +127,7 @@ class Endpoint:
 
         cause = self._client.describe(error)
         status = getattr(error, "status_code", None)
-        self._failures_in_a_row += not (self.has_answered and status in (400, 413, 422))
+        self._failures_in_a_row += not (self.has_answered and status in REFUSALS)
         hopeless = status in (401, 402, 403, 404) or is_out_of_quota(error)
         unreachable = isinstance(error, openai.APIConnectionError) and not self.has_answered
         if hopeless or unreachable or self._failures_in_a_row >= _FAILURES_IN_A_ROW:

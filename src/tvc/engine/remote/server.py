@@ -7,9 +7,9 @@ from typing import Any
 import openai
 
 from tvc.core.errors import InputError, ServerFailure, unknown
-from tvc.core.images import picture_url
 from tvc.core.storage import Record
-from tvc.engine.remote.client import Client
+from tvc.engine.remote.client import REFUSALS, Client
+from tvc.engine.remote.uploads import picture_url
 
 _NO_SUCH_ROUTE = (403, 404, 405, 501)
 
@@ -45,10 +45,9 @@ class Server:
             return []
 
     def explain(self, error: Exception) -> Exception:
-        """A refusal is about one request. Anything else would befall the next one too."""
         cause = self._client.describe(error)
         status = getattr(error, "status_code", None) or getattr(error.__cause__ or error, "code", None)
-        if isinstance(error, InputError) or str(status) in ("400", "413", "422"):
+        if isinstance(error, InputError) or str(status) in map(str, REFUSALS):
             return InputError(
                 cause if isinstance(error, InputError) else f"The model's server refused it: {cause[:300]}."
             )

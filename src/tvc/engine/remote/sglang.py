@@ -4,6 +4,7 @@ from collections.abc import Generator
 
 from tvc.core.errors import InputError
 from tvc.engine.protocol import Continuation, Request
+from tvc.engine.remote.client import REFUSALS
 from tvc.engine.remote.server import Server
 from tvc.engine.remote.tokens import add_tokens, check_survives_as_text, sampling_of, unexpanded, views_of
 from tvc.models.family import Family
@@ -22,7 +23,7 @@ def sglang(server: Server, family: Family, request: Request, continuation: Conti
     received = 0
     for chunk in server.stream(server.root + "/generate", body):
         facts, ending = chunk["meta_info"], chunk["meta_info"].get("finish_reason") or {}
-        if ending.get("status_code") in (400, 413, 422):
+        if ending.get("status_code") in REFUSALS:
             raise InputError(f"The model's server refused it: {str(ending.get('message'))[:300]}")
         # A chunk holds all ids so far or only the new ones, as the server was started. The new ones come last.
         so_far, added = chunk.get("output_ids") or [], facts.get("completion_tokens", received) - received
