@@ -8,7 +8,7 @@ from contextlib import ExitStack
 from importlib.util import find_spec
 
 import machine
-from shared import SMOLVLM, Row, print_rows, run_contestant, serve_contestants
+from shared import SMOLVLM, Row, print_rows, run_contestant, serve_contestants, usual_dtype
 
 _UNTIMED_STEPS = 4
 
@@ -50,7 +50,7 @@ def load_transformers(model):
     import torch
     from transformers import AutoModelForImageTextToText
 
-    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", torch.float32)  # as tvc computes
+    device, dtype = ("cuda", "auto") if torch.cuda.is_available() else ("cpu", usual_dtype())  # as tvc computes
     return AutoModelForImageTextToText.from_pretrained(model, dtype=dtype).to(device)
 
 

@@ -1,130 +1,145 @@
-"""Whole jobs from a cold process, beside the script in `script.py`, which must write the same tokens.
-
-The script is told where tvc's looks fell, which costs it nothing.
-"""
+"""Jobs of many problems, beside `vllm_jobs.py`. Both sides have loaded the model and warmed up on another chart."""
 
 import json
+import os
 import tempfile
+import time
+from contextlib import contextmanager
 from pathlib import Path
 
 from machine import job_floor
 from shared import (
     ANSWER_TOKENS,
+    BRIDGE,
     DESCRIBE,
     DESCRIPTION_TOKENS,
+    PEER_PYTHON,
     SMOLVLM,
     Row,
+    draw_chart,
+    one_tile_model,
     run_contestant,
-    run_tvc,
     serve_contestants,
+    usual_dtype,
     work_of,
     write_charts,
 )
 
-_SCRIPT = Path(__file__).with_name("script.py")
-_ONE_TILE = ["--model", SMOLVLM, "--device", "cpu", "--max-image-tokens", 64]
-_DESCRIBING = [*_ONE_TILE, "--prompt", "describe", "--max-new-tokens", DESCRIPTION_TOKENS + ANSWER_TOKENS]
-# policy: (place, whether a look shows the image)
-_POLICIES = {
-    "none": (None, False),
-    "paper": ("move", True),
-    "paper,place=append": ("append", True),
-    "paper,place=append,show=nothing": ("append", False),
-}
+_PEER = Path(__file__).with_name("vllm_jobs.py")
+_DESCRIBING = {"prompt": "describe", "max_image_tokens": 64, "max_new_tokens": DESCRIPTION_TOKENS + ANSWER_TOKENS}
+# Stock vLLM cannot pool, so on both sides a look shows the whole image.
+_POLICIES = ("none", "paper,pool=1", "paper,pool=1,place=append", "paper,place=append,show=nothing")
 
 
-def python_api(paths, **options):
+def contestant(job, problems, out, cache, **options):
+    os.environ["TVC_CACHE"] = cache
     import tvc
+    from tvc.diagnose import diagnose
+    from tvc.distill import distill
+    from tvc.evaluate import evaluate
 
     model = tvc.load(SMOLVLM, device="cpu")
-    traces = model.ask_many([(path, DESCRIBE) for path in paths], **options)
-    return work_of(model.engine) | {"ids": [trace.token_ids for trace in traces], "cuts": list(map(_cut, traces))}
+    model.ask(draw_chart(-1)[0], DESCRIBE, max_image_tokens=64, max_new_tokens=16)
+    before, start = work_of(model.engine), time.perf_counter()
+    if job == "distill":
+        distill(problems, out, model=model, **options)
+    else:
+        {"eval": evaluate, "diagnose": diagnose}[job](model, problems, out, **options)
+    seconds = time.perf_counter() - start
+    return {"seconds": seconds} | {name: count - before[name] for name, count in work_of(model.engine).items()}
 
 
-def _cut(trace):
-    return trace.looks[0].token_index if trace.looks else None
+@contextmanager
+def _ours(job, charts, first_seed, **options):
+    """(a function that runs the job into a folder, the folder `run`, the problems). Its runs share their features."""
+    with tempfile.TemporaryDirectory() as scratch:
+        problems = write_charts(Path(scratch), charts, first_seed=first_seed)
+        if job == "distill":  # no description ends in time, so each is rejected and sampled again
+            rows = [json.loads(line) | {"question": DESCRIBE} for line in problems.read_text().splitlines()]
+            problems.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+        def run(out):
+            settings = {"job": job, "problems": str(problems), "out": f"{scratch}/{out}", **options}
+            return run_contestant(__file__, "contestant", cache=f"{scratch}/cache", **settings)["result"]
+
+        yield run, Path(scratch, "run"), str(problems)
+
+
+def _theirs(name, **settings):
+    if not PEER_PYTHON:
+        return None
+    with one_tile_model() as model:
+        return run_contestant(_PEER, name, PEER_PYTHON, model=model, dtype=usual_dtype(), **settings)["result"]
+
+
+def _row(job, ours, theirs, agreement):
+    floor = job_floor(ours["images"], ours["tokens"], ours["sampled"])
+    peer = (f"vLLM, {usual_dtype()}", theirs["seconds"], floor, agreement(theirs)) if theirs else ("", None, floor)
+    return Row(job, ours["seconds"], *peer)
 
 
 def _records(path):
     return sorted(map(json.loads, path.read_text().splitlines()), key=lambda record: int(record["id"]))
 
 
-def _equal(ours, theirs):
-    """tvc stops a loop where the script runs on, and the two end an answer at different line breaks."""
-    return f"{sum(a[: len(b)] == b[: len(a)] for a, b in zip(ours, theirs, strict=True))} of {len(ours)}"
+def _branch(problem, trace, kept, sees=True, look=""):
+    further, answer = trace.chain_tokens - kept, trace.completion_tokens - trace.chain_tokens
+    return {"problem": problem, "kept": kept, "sees": sees, "look": look, "further": further, "answer": answer}
 
 
-def _row(job, ours, theirs, agreement, tiles=1):
-    work = ours["result"]
-    floor = job_floor(tiles * work["images"], work["tokens"], work["sampled"])
-    memory = f"{ours['peak_mib']} / {theirs['peak_mib']}"
-    return Row(job, ours["process_s"], "transformers", theirs["process_s"], floor, agreement, memory)
+def _branching_row(job, ours, problems, plain, branches):
+    """`branches` are (a trace, how the peer repeats it)."""
 
+    def agreement(theirs):
+        equal = sum(trace.token_ids == ids for (trace, _), ids in zip(branches, theirs["ids"], strict=True))
+        return f"{equal} of {len(branches)}"
 
-def ask(charts, first_seed):
-    for title, count, tiles, policy, tokens in (
-        ("one tile, 16 tokens", 1, 1, "none", 16),
-        ("one tile, a long reply with the paper's look", 1, 1, "paper", 512),
-        ("13 tiles, a long reply with the paper's look", 1, 13, "paper", 512),
-        (f"{charts} charts, 128 tokens each", charts, 1, "none", 128),
-    ):
-        with tempfile.TemporaryDirectory() as scratch:
-            problems = write_charts(Path(scratch), count, first_seed=first_seed)
-            paths = [f"{scratch}/{first_seed + index}.png" for index in range(count)]
-            options = {"policy": policy, "max_new_tokens": tokens, "max_image_tokens": 64 * tiles}
-            ours = run_contestant(__file__, "python_api", paths=paths, **options)
-            job = {"problems": str(problems), "all_tiles": tiles > 1, "tokens": tokens, "cuts": ours["result"]["cuts"]}
-            theirs = run_contestant(_SCRIPT, "ask", **job)
-            yield _row(f"ask (Python), {title}", ours, theirs, _equal(ours["result"]["ids"], theirs["result"]), tiles)
-            if count == tiles == 1:
-                typed = run_tvc("ask", paths[0], DESCRIBE, *_ONE_TILE, "--policy", policy, "--max-new-tokens", tokens)
-                yield _row(f"ask (CLI), {title}", typed, theirs, "")
+    plan = {"chain_tokens": [trace.chain_tokens for trace in plain], "branches": [branch for _, branch in branches]}
+    return _row(job, ours, _theirs("branch_and_answer", problems=problems, **plan), agreement)
 
 
 def evaluate(charts, first_seed):
     from tvc import Trace
 
-    with tempfile.TemporaryDirectory() as scratch:
-        problems, out = write_charts(Path(scratch), charts, first_seed=first_seed), Path(scratch, "run")
-        ours = run_tvc("eval", problems, "--out", out, *_DESCRIBING, *(f"--policy={name}" for name in _POLICIES))
-        resolved = json.loads((out / "settings.json").read_text())["policies"]
-        records = _records(out / "traces.jsonl")
-        traces = [
-            [Trace.from_record(each["trace"]) for each in records if each["task"] == f"{resolved[name]} #0"]
-            for name in _POLICIES
-        ]
-        policies = [(*renderer, list(map(_cut, own))) for renderer, own in zip(_POLICIES.values(), traces, strict=True)]
-        theirs = run_contestant(_SCRIPT, "evaluate", problems=str(problems), policies=policies)
-    equal = _equal([trace.token_ids for own in traces for trace in own], theirs["result"])
-    yield _row(f"eval, {charts} charts, four policies", ours, theirs, equal)
+    def branch(problem, trace):
+        if not trace.looks:
+            return _branch(problem, trace, trace.chain_tokens)
+        (look,) = trace.looks
+        return _branch(problem, trace, look.token_index, look.place != "move", BRIDGE + "<image>" * len(look.views))
+
+    with _ours("eval", charts, first_seed, policies=_POLICIES, **_DESCRIBING) as (run, out, problems):
+        first, second = run("run"), run("again")
+        traces = [(each, Trace.from_record(each["trace"])) for each in _records(out / "traces.jsonl")]
+        plain = [trace for record, trace in traces if record["task"] == "none #0"]
+        branches = [(trace, branch(int(record["id"]) - 1, trace)) for record, trace in traces]
+        yield _branching_row(f"eval, {charts} charts, four policies", first, problems, plain, branches)
+    yield Row("the same eval again, into a new folder", second["seconds"], "the first", first["seconds"])
 
 
-def diagnose(charts, first_seed, cuts=8):
+def diagnose(charts, first_seed):
+    """The peer does only the removal study, and measures neither attention nor dependence."""
     from tvc import Trace
 
-    with tempfile.TemporaryDirectory() as scratch:
-        problems, out = write_charts(Path(scratch), charts, first_seed=first_seed), Path(scratch, "run")
-        ours = run_tvc("diagnose", problems, "--out", out, *_DESCRIBING, "--cuts", cuts)
-        by_cut = zip(*([each["trace"], *each["cuts"]] for each in _records(out / "traces.jsonl")), strict=True)
-        ids = [Trace.from_record(trace).token_ids for traces in by_cut for trace in traces]
-        theirs = run_contestant(_SCRIPT, "diagnose", problems=str(problems), cuts=cuts)
-    yield _row(f"diagnose, {charts} charts (the peer only removes)", ours, theirs, _equal(ids, theirs["result"]))
+    with _ours("diagnose", charts, first_seed, **_DESCRIBING) as (run, out, problems):
+        ours, plain, branches = run("run"), [], []
+        for problem, record in enumerate(_records(out / "traces.jsonl")):
+            whole, *cuts = map(Trace.from_record, (record["trace"], *record["cuts"]))
+            plain.append(whole)
+            branches.append((whole, _branch(problem, whole, whole.chain_tokens)))
+            branches += [
+                (cut, _branch(problem, cut, k * whole.chain_tokens // len(cuts), sees=False))
+                for k, cut in enumerate(cuts)
+            ]
+        yield _branching_row(f"diagnose, {charts} charts", ours, problems, plain, branches)
 
 
-def distill(charts, first_seed, samples=8, tokens=96):
-    """No reply ends within `tokens`, so each is rejected and sampled again."""
-    charts //= 2
-    with tempfile.TemporaryDirectory() as scratch:
-        problems, out = write_charts(Path(scratch), charts, first_seed=first_seed), Path(scratch, "run")
-        rows = [json.loads(line) | {"question": DESCRIBE} for line in problems.read_text().splitlines()]
-        problems.write_text("".join(json.dumps(row) + "\n" for row in rows))
-        ours = run_tvc("distill", problems, "--out", out, *_ONE_TILE, "--samples", samples, "--max-new-tokens", tokens)
-        replies = _records(out / "replies.jsonl")
-        theirs = run_contestant(_SCRIPT, "distill", problems=str(problems), samples=samples, tokens=tokens)
-    greedy = [each["text"].strip() for each in replies if each["task"] == "0"]
-    equal = _equal(greedy, [text.strip() for text in theirs["result"]["greedy"]])
-    written = f"{sum(each['completion_tokens'] for each in replies)} / {theirs['result']['tokens']} tokens"
-    yield _row(f"distill, {charts} charts, best of {samples}", ours, theirs, f"greedy {equal}; {written}")
+def distill(charts, first_seed, tokens=96):
+    with _ours("distill", charts // 2, first_seed, max_image_tokens=64, max_new_tokens=tokens) as (run, out, problems):
+        ours, theirs = run("run"), _theirs("distill", problems=problems, samples=8, tokens=tokens)
+        written = sum(each["completion_tokens"] for each in _records(out / "replies.jsonl"))
+    yield _row(
+        f"distill, {charts // 2} charts, best of 8", ours, theirs, lambda _: f"{written} / {theirs['tokens']} tokens"
+    )
 
 
 if __name__ == "__main__":

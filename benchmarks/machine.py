@@ -3,7 +3,7 @@
 import time
 from functools import cache
 
-from shared import SMOLVLM, run_contestant, serve_contestants
+from shared import SMOLVLM, run_contestant, serve_contestants, usual_dtype
 
 
 def _fastest(work):
@@ -16,7 +16,7 @@ def _fastest(work):
 
 
 def probe():
-    """The best of torch and tvc's own kernel, so that a slow library cannot lower the bar."""
+    """The best of torch and tvc's own kernel, in the race's precision, so that no slow library lowers the bar."""
     import numpy as np
     import torch
     from transformers import AutoConfig
@@ -24,17 +24,20 @@ def probe():
     from tvc.engine.cpu.kernels import CpuKernels
 
     def product(outputs, inputs):
-        return CpuKernels().projection([torch.nn.Linear(inputs, outputs, dtype=torch.bfloat16).requires_grad_(False)])
+        return CpuKernels(usual_dtype()).projection(
+            [torch.nn.Linear(inputs, outputs, dtype=torch.bfloat16).requires_grad_(False)]
+        )
 
     square, large, own, wide = torch.rand(768, 768), torch.ones(2**27), product(768, 768), product(2**17, 2048)
     row = np.ones((1, 2048), np.float32)
+    narrow = square.to(getattr(torch, usual_dtype()))
     config = AutoConfig.from_pretrained(SMOLVLM)
     text, vision = config.text_config, config.vision_config
     patches, width = (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
     kv_width = text.num_key_value_heads * text.head_dim
     tower_layer = width * (4 * width + 2 * vision.intermediate_size + 2 * patches)
     return {
-        "flops": 2 * 768**3 / min(_fastest(lambda: square @ square), _fastest(lambda: own(square.numpy()))),
+        "flops": 2 * 768**3 / min(_fastest(lambda: narrow @ narrow), _fastest(lambda: own(square.numpy()))),
         "bandwidth": 2**29 / min(_fastest(large.sum), _fastest(lambda: wide(row))),
         "tile_flop": 2 * patches * vision.num_hidden_layers * tower_layer,
         "body_weights": text.num_hidden_layers

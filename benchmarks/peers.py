@@ -1,18 +1,23 @@
-"""Every job beside its fastest runnable peer and the machine's floor. Run nothing else meanwhile."""
+"""Every job beside its fastest runnable peer and the machine's floor. Run nothing else meanwhile.
+
+vLLM joins in if $PEER_PYTHON is the command that starts the Python in which it is installed.
+"""
 
 from functools import partial
 from typing import Literal
 
+import asking
 import chain
 import cyclopts
 import decode
 import jobs
 import machine
 import serving
+import tower
 import training
 from shared import print_rows
 
-Job = Literal["decode", "speculation", "look", "ask", "eval", "diagnose", "distill", "train", "serve"]
+Job = Literal["decode", "speculation", "look", "tower", "ask", "eval", "diagnose", "distill", "train", "serve"]
 
 
 def compare(*only: Job, charts: int = 16, first_seed: int = 100):
@@ -27,7 +32,8 @@ def compare(*only: Job, charts: int = 16, first_seed: int = 100):
         "decode": decode.rows,
         "speculation": chain.speculation,
         "look": chain.look,
-        "ask": partial(jobs.ask, **data),
+        "tower": tower.rows,
+        "ask": partial(asking.rows, first_seed),
         "eval": partial(jobs.evaluate, **data),
         "diagnose": partial(jobs.diagnose, **data),
         "distill": partial(jobs.distill, **data),

@@ -3,16 +3,11 @@
 import asyncio
 import base64
 import io
-import json
-import os
 import random
 import re
-import shlex
-import shutil
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 import urllib.request
 from collections import Counter
@@ -23,26 +18,10 @@ from pathlib import Path
 import cyclopts
 import openai
 import psutil
-from huggingface_hub import snapshot_download
-from shared import DESCRIBE, SMOLVLM, Row, draw_chart
-
-from tvc.engine.cpu.host import has_narrow_instructions
+from shared import DESCRIBE, PEER_PYTHON, Row, draw_chart, one_tile_model, usual_dtype
 
 TVC = Path(sys.executable).with_name("tvc")
 RACES = ((1, 64), (1, 256), (16, 128), (16, 8))  # clients, and the most tokens for each
-
-
-@contextmanager
-def one_tile_model():
-    """Both servers then take one tile an image, which the peer has no request field for."""
-    with tempfile.TemporaryDirectory() as name:
-        for file in Path(snapshot_download(SMOLVLM, allow_patterns=["*.json", "*.txt", "*.safetensors"])).glob("*.*"):
-            (Path(name) / file.name).symlink_to(file)
-        path = Path(name) / "preprocessor_config.json"
-        settings = json.loads(path.read_text()) | {"do_image_splitting": False}
-        path.unlink()
-        path.write_text(json.dumps(settings))
-        yield name
 
 
 @contextmanager
@@ -86,10 +65,7 @@ async def streamed(client, **request):
 
 
 def rows(first_seed=100):
-    """Each client has a chart of its own. tvc goes first, and vLLM must then write as many tokens for each.
-
-    $VLLM is the command that starts vLLM, with any settings that it needs.
-    """
+    """Each client has a chart of its own. tvc goes first, and vLLM must then write as many tokens for each."""
 
     async def race(url, model, lengths=None):
         client = openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0, timeout=3600)
@@ -105,14 +81,14 @@ def rows(first_seed=100):
             await burst(warming)
         return [await burst(limits) for limits in lengths or ([tokens] * clients for clients, tokens in RACES)]
 
-    dtype = "bfloat16" if has_narrow_instructions() else "float32"
-    vllm = [*shlex.split(os.environ.get("VLLM", "vllm")), "serve"]
+    dtype = usual_dtype()
+    vllm = [*PEER_PYTHON, "-m", "vllm.entrypoints.cli.main", "serve"]
     flags = f"--dtype {dtype} --max-model-len 1024 --max-num-seqs 32 --skip-mm-profiling --disable-log-stats".split()
     with one_tile_model() as model:
         with running(TVC, "serve", "--model", model, "--policy", "none", "--no-page") as (url, _):
             ours = asyncio.run(race(url, model))
         lengths, theirs = [[tokens for *_, tokens in replies] for replies, _ in ours], [(None, None)] * len(ours)
-        if shutil.which(vllm[0]):
+        if PEER_PYTHON:
             with running(*vllm, model, *flags) as (url, _):
                 theirs = asyncio.run(race(url, model, lengths))
     for (own, own_s), (other, other_s), tokens in zip(ours, theirs, lengths, strict=True):

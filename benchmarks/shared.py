@@ -1,14 +1,15 @@
 """What the benchmarks have in common: one process a contestant, the table, and made-up charts."""
 
-import gc
 import json
 import os
 import random
 import re
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -19,6 +20,9 @@ from rich.table import Table
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DESCRIBE = "Describe the image in detail."
 DESCRIPTION_TOKENS, ANSWER_TOKENS = 96, 32
+BRIDGE = "\nLet me see the image again:"
+# The command that starts the Python in which vLLM is installed, with any settings that it needs.
+PEER_PYTHON = shlex.split(os.environ.get("PEER_PYTHON", ""))
 # Every process starts with no image's features on disk. A child's folder lies in its parent's, and goes with it.
 _COLD_CACHE = tempfile.TemporaryDirectory(dir=os.environ.get("TVC_CACHE"))
 os.environ["TVC_CACHE"] = _COLD_CACHE.name
@@ -54,9 +58,31 @@ def print_rows(rows):
     print_table(["job", "tvc", "peer", "", "tvc's lead", "floor", "over it", "equal", "peak MiB, tvc / peer"], done)
 
 
-def run_contestant(script, name, **settings):
+def usual_dtype():
+    """What tvc computes SmolVLM in on this CPU, and so what every peer is given."""
+    from tvc.engine.cpu.host import has_narrow_instructions
+
+    return "bfloat16" if has_narrow_instructions() else "float32"
+
+
+@contextmanager
+def one_tile_model():
+    """Both sides then take one tile an image, which the peer has no request field for."""
+    from tvc.models.checkpoint import find_checkpoint
+
+    with tempfile.TemporaryDirectory() as name:
+        for file in Path(find_checkpoint(SMOLVLM).folder).glob("*.*"):
+            (Path(name) / file.name).symlink_to(file)
+        path = Path(name) / "preprocessor_config.json"
+        settings = json.loads(path.read_text()) | {"do_image_splitting": False}
+        path.unlink()
+        path.write_text(json.dumps(settings))
+        yield name
+
+
+def run_contestant(script, name, python=(sys.executable,), **settings):
     """The `result` of the script's function `name` in a fresh process, with that process's output, time and memory."""
-    start, command = time.perf_counter(), [sys.executable, script, "--contestant", name, json.dumps(settings)]
+    start, command = time.perf_counter(), [*python, script, "--contestant", name, json.dumps(settings)]
     *output, last = subprocess.check_output(command, text=True).splitlines()
     return json.loads(last) | {"process_s": time.perf_counter() - start, "output": "\n".join(output)}
 
@@ -71,9 +97,9 @@ def work_of(engine):
 
 def command_line(words):
     """The `tvc` command, and what its engine had to compute, if `words` name a device."""
-    from tvc.cli.main import run
+    from tvc.cli.main import run, tune_process
 
-    gc.set_threshold(200_000)  # as the command does
+    tune_process()
     engines = []
     if "--device" in words:
         from tvc.inference import model

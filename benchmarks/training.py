@@ -9,9 +9,8 @@ import tempfile
 from pathlib import Path
 
 from machine import job_floor
-from shared import SMOLVLM, Row, run_contestant, run_tvc, serve_contestants
+from shared import BRIDGE, SMOLVLM, Row, run_contestant, run_tvc, serve_contestants, usual_dtype
 
-BRIDGE = "\nLet me see the image again:"
 _EPOCHS = 3
 
 
@@ -25,12 +24,12 @@ def rows(count):
             run_tvc("curate", folder / "drawn", "--out", folder / "data")
             flags = ["--recipe", "laptop", "--epochs", _EPOCHS, "--policy", policy, "--json"]
             ours = run_tvc("train", folder / "data", "--out", folder / "ours", *flags)
-            theirs = run_contestant(__file__, "contestant", folder=name, looks=policy != "none")
+            theirs = run_contestant(__file__, "contestant", folder=name, looks=policy != "none", dtype=usual_dtype())
             floor = _floor(folder, policy != "none")
         losses = f"first loss {json.loads(ours['output'])['first_loss']:.3f} / {theirs['result']:.3f}"
         memory = f"{ours['peak_mib']} / {theirs['peak_mib']}"
         job = f"train, {count} problems, {title}"
-        yield Row(job, ours["process_s"], "Trainer", theirs["process_s"], floor, losses, memory)
+        yield Row(job, ours["process_s"], f"Trainer, {usual_dtype()}", theirs["process_s"], floor, losses, memory)
 
 
 def _floor(folder, looks):
@@ -46,7 +45,7 @@ def _floor(folder, looks):
     return job_floor(images, 3 * sum(step.get("tokens", 0) for step in log), 3 * supervised)
 
 
-def contestant(folder, looks):
+def contestant(folder, looks, dtype):
     import torch
     import transformers as hf
     from PIL import Image
@@ -54,7 +53,7 @@ def contestant(folder, looks):
     data = Path(folder) / "data"
     processor = hf.AutoProcessor.from_pretrained(SMOLVLM, do_image_splitting=False)
     model = hf.AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=torch.float32)
-    model.model.vision_model.requires_grad_(False)
+    model.model.vision_model.requires_grad_(False).to(getattr(torch, dtype))
     ignored = processor.tokenizer.convert_tokens_to_ids(["<image>", "<fake_token_around_image>", "<global-img>"])
 
     def collate(rows):
@@ -85,6 +84,8 @@ def contestant(folder, looks):
         learning_rate=1e-4,
         lr_scheduler_type="cosine",
         warmup_steps=1,
+        use_cpu=True,
+        bf16=dtype == "bfloat16",
         optim="adamw_torch_fused",
         save_strategy="no",
         logging_steps=1,

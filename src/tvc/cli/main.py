@@ -80,12 +80,16 @@ def _fail(status: int, message: str) -> int:
     return status
 
 
-def main() -> None:
-    # Models write any character, whatever the terminal can show.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+def tune_process() -> None:
     gc.set_threshold(200_000)  # importing transformers makes a million objects, none of them garbage
     # Threads that spin for long while they wait would starve another job on the same cores.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+
+
+def main() -> None:
+    # Models write any character, whatever the terminal can show.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    tune_process()
     (log := logging.getLogger("tvc")).setLevel(logging.INFO)
     log.addHandler(logging.StreamHandler())
     status = 1
