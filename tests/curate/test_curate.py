@@ -10,6 +10,8 @@ from oracle import noise_image
 from tvc import InputError
 from tvc.cli.main import run
 from tvc.core.answers import extract_answer
+from tvc.core.documents import load_pages
+from tvc.core.images import load_picture
 from tvc.curate.editing import look_offsets, prune_reflections
 from tvc.curate.options import CurateOptions
 from tvc.curate.run import curate
@@ -330,3 +332,10 @@ def test_a_set_without_images_can_be_excluded(curated, tmp_path):
     (tmp_path / "test.jsonl").write_text(jsonl([{"question": LONG_QUESTION}]))
     summary, _ = curated([row("a", question=LONG_QUESTION)], exclude=(str(tmp_path / "test.jsonl"),))
     assert summary["dropped"] == {"overlap": 1}
+
+
+def test_the_pages_of_a_document_are_written_out_as_pictures(curated, tmp_path):
+    noise_image(0, (40, 40)).save(tmp_path / "a.pdf", save_all=True, append_images=[noise_image(1, (40, 40))])
+    _, (trace,) = curated([{"question": "Why?", "image": "a.pdf", "response": CHAIN}])
+    pages = [load_picture(tmp_path / "out" / image).pixels() for image in trace["images"]]
+    assert [page.tobytes() for page in pages] == [page.pixels().tobytes() for page in load_pages(tmp_path / "a.pdf")]

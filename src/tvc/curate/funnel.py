@@ -12,8 +12,9 @@ from tvc.core.thinking import read_thinking
 from tvc.curate.editing import look_offsets, prune_reflections
 from tvc.curate.options import CurateOptions
 from tvc.curate.overlap import Overlap
-from tvc.data.checking import with_pictures
+from tvc.data.checking import Checked, with_pictures
 from tvc.data.examples import BadExample, Example, Revisit
+from tvc.data.image_cells import as_cell
 from tvc.grading.rules import grade
 from tvc.models.chat import Chat
 from tvc.runs.chains import Lengths
@@ -39,15 +40,14 @@ class Funnel:
     def windows(self, rows: Iterable[tuple[str, Example | BadExample]]) -> Iterator[list[Outcome]]:
         for window in with_pictures(rows):
             counts = self._count_tokens([each.example for each in window])
-            yield [self._sift(*each, tokens) for each, tokens in zip(window, counts, strict=True)]
+            yield [self._sift(each, tokens) for each, tokens in zip(window, counts, strict=True)]
 
     def _count_tokens(self, examples: list[Example | BadExample]) -> list[int]:
         most = self._chat.longest_token * (self._lengths.max_tokens + 1)  # more is too long whatever it holds
         return self._chat.count_tokens([each.response[:most] if isinstance(each, Example) else "" for each in examples])
 
-    def _sift(
-        self, name: str, example: Example | BadExample, pictures: tuple[Picture, ...] | InputError, tokens: int
-    ) -> Outcome:
+    def _sift(self, checked: Checked, tokens: int) -> Outcome:
+        name, example, pictures, has_documents = checked
         if isinstance(example, BadExample):
             return Outcome(name, reason=example.reason, detail=str(example))
         if example.names_places:
@@ -68,6 +68,8 @@ class Funnel:
         within_cap = pruned is not None and pruned[0] == example.response
         if reason := self._fault(example, tokens, pictures, within_cap):
             return Outcome(name, reason=reason, tokens=tokens)
+        if has_documents:  # a captioner, and a trainer that reads ShareGPT, take one picture a file
+            example = replace(example, images=tuple(as_cell(picture.pixels()) for picture in pictures))
         if example.images and not example.looks:
             offsets = look_offsets(example.response, self._plan.looks)
             example = replace(example, looks=tuple(Revisit(offset, example.caption) for offset in offsets))

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, pairwise
@@ -10,7 +11,6 @@ from typing import NamedTuple
 
 from more_itertools import chunked
 
-from tvc.core.documents import load_pages
 from tvc.core.errors import InputError
 from tvc.core.images import Picture, load_picture
 from tvc.core.problem import Problem
@@ -23,38 +23,29 @@ class Checked(NamedTuple):
     id: str
     example: Example | BadExample
     pictures: tuple[Picture, ...] | InputError
+    has_documents: bool = False
 
 
-def with_pictures(rows: Iterable[tuple[str, Example | BadExample]], documents: bool = False) -> Iterator[list[Checked]]:
-    """Window by window. Decoding is the only proof that an image can be trained on, and runs one window ahead.
-
-    With `documents`, a question's image may have several pages.
-    """
+def with_pictures(rows: Iterable[tuple[str, Example | BadExample]]) -> Iterator[list[Checked]]:
+    """Window by window. Decoding is the only proof that an image can be trained on, and runs one window ahead."""
 
     @lru_cache(maxsize=65_536)
     def on_disk(path: Path) -> Picture:
         return replace(load_picture(path), content=path.absolute())
 
-    def pages(image: Path | bytes, may_be_document: bool) -> list[Picture]:
-        try:
-            return [on_disk(image) if isinstance(image, Path) else load_picture(image)]
-        except InputError:
-            if not may_be_document:
-                raise
-            return load_pages(image)
-
     def check(row: tuple[str, Example | BadExample]) -> Checked:
-        if isinstance(example := row[1], BadExample):
-            return Checked(*row, example)
-        try:
-            earlier = sum(turn.images for turn in example.history)
-            found = [pages(each, documents and index >= earlier) for index, each in enumerate(example.images)]
-            if example.image_offsets:  # a document's pages all stand in its place
-                asked = Problem(example.question, example.images, example.history, example.image_offsets)
-                example = replace(example, image_offsets=asked.loaded(found).image_offsets)
-            return Checked(row[0], example, tuple(chain.from_iterable(found)))
+        name, example = row
+        if isinstance(example, BadExample):
+            return Checked(name, example, example)
+        with suppress(InputError):
+            pictures = (on_disk(each) if isinstance(each, Path) else load_picture(each) for each in example.images)
+            return Checked(name, example, tuple(pictures))
+        try:  # a document's pages all stand in its place
+            paged = Problem(example.question, example.images, example.history, example.image_offsets).loaded()
         except InputError as error:
-            return Checked(*row, error)
+            return Checked(name, example, error)
+        example = replace(example, history=paged.history, image_offsets=paged.image_offsets)
+        return Checked(name, example, paged.pictures(), has_documents=True)
 
     with ThreadPoolExecutor() as pool:
         for ready, _ in pairwise(pool.map(check, window) for window in chain(chunked(rows, _WINDOW), [[]])):

@@ -157,8 +157,8 @@ class _Writer:
         self, data: Data, reading: DataOptions
     ) -> Iterator[tuple[Example | BadExample, tuple[Picture, ...] | InputError]]:
         with progress_bar("Checking") as bar:
-            for window in with_pictures(read_examples(data, reading), documents=True):
-                for _, example, pictures in window:
+            for window in with_pictures(read_examples(data, reading)):
+                for _, example, pictures, _ in window:
                     yield example, pictures if isinstance(pictures, InputError) else tuple(map(self._on_disk, pictures))
                 bar.update(len(window))
 
