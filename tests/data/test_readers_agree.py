@@ -10,10 +10,12 @@ from servers import asking
 import tvc
 from tvc.core.problem import Turn
 from tvc.curate import curate_zoom
+from tvc.data.examples import BadExample
 from tvc.data.problems import ProblemSet
 from tvc.data.responses import read_responses
 from tvc.data.source import DataOptions
 from tvc.data.traces import read_examples
+from tvc.engine.remote.dialect import changed_sampling
 from tvc.engine.remote.uploads import message
 from tvc.models.flat import flatten
 from tvc.policy import Policy
@@ -94,3 +96,30 @@ def test_a_gold_with_points_and_a_decimal_comma_makes_another_ambiguous(tmp_path
     (path := tmp_path / "a.tsv").write_text("question\tanswer\timage\nA?\t1.234,56\ta.png\nB?\t2,500\ta.png\n")
     with pytest.raises(tvc.InputError, match="decimal or a thousands comma"):
         ProblemSet(path, DataOptions())
+
+
+def test_a_limit_keeps_whole_clusters_however_their_rows_are_ordered(tmp_path):
+    problems, responses, _ = read_thrice([ROW | {"cluster": index % 3} for index in range(6)], tmp_path, limit=2)
+    assert [each.id for each in problems] == [each.id for each in responses] == ["1", "4"]
+
+
+def test_a_column_that_names_several_benchmarks_is_left_to_the_user():
+    problems = ProblemSet([ROW | {"benchmark": name} for name in ("chartqa", "mathvision")], DataOptions())
+    assert (problems.benchmark.name, "benchmark" in problems.unused_columns) == ("custom", True)
+
+
+def test_a_traces_question_is_not_reworded_for_a_benchmark_that_nobody_named():
+    ((_, example),) = read_examples([ROW | {"problem_version": "", "question_for_eval": "More?"}], DataOptions())
+    assert example.question == "Sum?"
+
+
+@pytest.mark.parametrize("own", [0, None, "https://example.com/a.png"])
+def test_an_images_column_stands_for_whatever_a_part_holds(own):
+    asked = {"role": "user", "content": [{"type": "image", "image": own}, {"type": "text", "text": "Why?"}]}
+    row = {"messages": [asked, {"role": "assistant", "content": "So."}]}
+    (_, named), (_, alone) = read_examples([row | {"images": ["a.png"]}, row], DataOptions())
+    assert ([image.name for image in named.images], isinstance(alone, BadExample)) == (["a.png"], True)
+
+
+def test_a_teacher_is_sent_no_sampling_that_was_not_asked_for():
+    assert changed_sampling(tvc.Options(top_k=5).with_defaults()) == {"top_k": 5}

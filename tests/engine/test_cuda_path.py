@@ -11,7 +11,7 @@ from agreement import QUESTION, assert_logits_match, assert_reliance_matches
 from oracle import noise_image
 
 from tvc.engine.cuda.cache import CudaCache
-from tvc.engine.devices import cuda_kernels
+from tvc.engine.starting import cuda_kernels
 
 pytest.importorskip("triton")
 

@@ -54,8 +54,7 @@ def curate_zoom(
     settings = model.settle(options | {"max_image_tokens": budget, "max_new_tokens": _ANSWER_TOKENS})
     with open_run("zoom", out, problems, settings, model, None, {}) as runner:
         runner.describe()
-        labels = {item.id: _label(item) for item in problems}
-        runner.forget(lambda record: record["label"] != labels.get(record["id"], record["label"]))
+        runner.forget(lambda item, record: record["label"] != _label(item))
         runner.collect({_TASK: _choice}, given=lambda item: {"item": item})
         with replacing(runner.folder.path / "traces.jsonl") as file:
             file.writelines(json_line(each.to_record(runner.folder.path)) for each in _examples(runner, settings))

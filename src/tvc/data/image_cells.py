@@ -51,6 +51,9 @@ def find_image(cell: Any, table: Path) -> Path | bytes:
     content: Any = cell.get("bytes") if isinstance(cell, dict) else cell
     if isinstance(content, bytes):
         return content
+    if not isinstance(content, str | Path):
+        raise InputError(f"The image is {content!r:.40}; give a path or base64.")
+    content = str(content)
     encoded = _BASE64.fullmatch(content)  # as a folder's long name can
     if encoded and not (len(content) < 4096 and os.path.isdir(_locate(content, table))):  # noqa: PTH112
         try:

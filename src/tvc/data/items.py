@@ -1,10 +1,8 @@
 """One problem with its gold answer, read from a row."""
 
 import hashlib
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from string import ascii_uppercase
 from typing import Any
 
 from more_itertools import flatten
@@ -13,23 +11,18 @@ from tvc.core.checks import is_box
 from tvc.core.context import LookView
 from tvc.core.documents import load_pages
 from tvc.core.errors import InputError
-from tvc.core.messages import is_conversation, read_messages, source_of
-from tvc.core.problem import ROLES as ROLES_IN_A_CHAT
 from tvc.core.problem import Problem, Turn
 from tvc.core.prompts import word
 from tvc.data.benchmarks import Benchmark
 from tvc.data.examples import Example
-from tvc.data.image_cells import as_cell, find_image, image_cells, read_images
+from tvc.data.image_cells import find_image, image_cells, read_images
 from tvc.data.keys import read_identity, read_key
+from tvc.data.questions import offsets_as_asked, read_conversation, read_history, read_question
 from tvc.data.rows import Row, as_count
-from tvc.grading.choices import choices_in, right_letters
+from tvc.grading.choices import right_letters
 from tvc.grading.key import AnswerKey, Metric
-from tvc.grading.values import plain_words
 
 _SHORT_CELL = 200
-
-
-_FIGURE_LINK = re.compile(r"!\[[^\]\n]{0,200}\]\([^)\s]{0,2000}\)")
 
 
 @dataclass(frozen=True)
@@ -94,10 +87,10 @@ class Item:
 
 
 def read_item(row: Row, number: int, benchmark: Benchmark, metric: Metric, further_columns: Sequence[str]) -> Item:
-    if chat := _conversation(row):
+    if chat := read_conversation(row):
         row = replace(row, cells=row.cells | {"question": chat.question})
     key = read_key(row, benchmark, metric)
-    question, instruction = _ask(row, benchmark, key)
+    question, instruction = read_question(row, benchmark, key)
     if not question:
         raise lacking(row, "question")
     if key.golds and key.choices and not right_letters(key):
@@ -119,7 +112,7 @@ def read_item(row: Row, number: int, benchmark: Benchmark, metric: Metric, furth
         row=replace(row, cells={"caption": caption} if isinstance(caption, str) else {}),
         history=history,
         boxes=boxes,
-        image_offsets=_offsets_as_asked(row, benchmark, chat) if chat else (),
+        image_offsets=offsets_as_asked(row, benchmark, chat) if chat else (),
         columns={name: row.cells[name] for name in further_columns if _is_short(row.cells.get(name))},
         has_unread_boxes=bool(row.items("boxes") and not boxes),
     )
@@ -135,60 +128,6 @@ def _is_short(cell: Any) -> bool:
     return isinstance(cell, str | int | float) and len(str(cell)) <= _SHORT_CELL and cell == cell
 
 
-def _offsets_as_asked(row: Row, benchmark: Benchmark, chat: Problem) -> tuple[int, ...]:
-    """Each image keeps its place in a question that was trimmed, and may have got a hint before it."""
-
-    def length(text: str) -> int:
-        return len(with_preamble(row, benchmark, row.as_text(text, "question")))
-
-    return tuple(
-        min(length(f"{before}.") - 1, length(chat.question)) if (before := chat.question[:offset]).strip() else 0
-        for offset in chat.image_offsets
-    )
-
-
-def read_offsets(cells: Any, text: str) -> tuple[int, ...] | None:
-    """Where images stand in the text, or None if these cannot be such places."""
-    offsets: list[Any] = list(map(as_count, cells)) if isinstance(cells, list) else [None]
-    is_inside = all(type(offset) is int and 0 <= offset <= len(text) for offset in offsets)
-    return tuple(offsets) if is_inside and offsets == sorted(offsets) else None
-
-
-def read_history(row: Row) -> tuple[Turn, ...]:
-    """Earlier turns: each a `role`, its `text` or `content`, and how many of the `images` it shows."""
-    turns = []
-    for turn in row.items("history"):
-        fields = dict(turn) if isinstance(turn, dict) else {}
-        role, text, learnt = (
-            fields.pop("role", None),
-            fields.pop("text", fields.pop("content", None)),
-            fields.pop("learnt", True),
-        )
-        images = as_count(fields.pop("images", None) or 0)
-        offsets = read_offsets(fields.pop("image_offsets", None) or [], str(text))
-        if (
-            fields
-            or offsets is None
-            or len(offsets) not in (0, images)
-            or type(images) is not int
-            or images < 0
-            or str(role).lower() not in ROLES_IN_A_CHAT
-            or not isinstance(text, str)
-        ):
-            raise row.error(f"cannot read {str(turn)[:60]} in the history; give a role, a text and a count of images.")
-        turns.append(Turn(str(role).lower(), text, images, offsets, learnt is not False))
-    return tuple(turns)
-
-
-def _conversation(row: Row) -> Problem | None:
-    if not is_conversation(messages := row.items("messages")) or row.first("question"):
-        return None
-    try:
-        return read_messages(messages, lambda part, name: [as_cell(each) for each in source_of(part, name)])
-    except InputError as error:
-        raise row.error(str(error)) from None
-
-
 def _boxes(row: Row) -> tuple[LookView, ...]:
     """None unless all are in fractions. Whatever needs them then says so."""
     try:
@@ -199,30 +138,3 @@ def _boxes(row: Row) -> tuple[LookView, ...]:
         return tuple(map(LookView, pages, boxes)) if all(map(is_box, boxes)) and min(pages) >= 0 else ()
     except (TypeError, ValueError):
         return ()
-
-
-def _ask(row: Row, benchmark: Benchmark, key: AnswerKey) -> tuple[str, str]:
-    """(question, instruction)."""
-    if benchmark.ready_prompt and (ready := row.text(benchmark.ready_prompt)):
-        return ready, ""
-    if not key.question:
-        return "", ""
-    question = with_preamble(row, benchmark, key.question)
-    listed = with_choices(question, key.choices)
-    return listed, benchmark.choice_instruction if listed != question else benchmark.instruction
-
-
-def with_preamble(row: Row, benchmark: Benchmark, question: str) -> str:
-    preamble = row.text(*benchmark.preamble)
-    return _FIGURE_LINK.sub("", "\n".join(filter(None, (preamble, question)))).strip()
-
-
-def with_choices(question: str, choices: tuple[str, ...]) -> str:
-    """The question with its options listed, unless it lists them itself."""
-    listed = zip(ascii_uppercase, choices, choices_in(question), strict=False)
-    # Labels alone may belong to something else, as in "Shop A: 5 kg. Shop B: 7 kg."
-    same = any(choice == letter or plain_words(choice) in plain_words(text) for letter, choice, text in listed)
-    if not choices or (same and len(choices_in(question)) == len(choices)):
-        return question
-    options = (f"({letter}) {choice}" for letter, choice in zip(ascii_uppercase, choices, strict=False) if choice)
-    return "\n".join([question, "Choices:", *options])

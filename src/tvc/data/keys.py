@@ -2,7 +2,8 @@
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from string import ascii_uppercase
 from typing import Any
 
@@ -123,9 +124,16 @@ def read_identity(row: Row, benchmark: Benchmark, number: int, images: Sequence[
     return identifier, row.text("cluster") or of_image or identifier
 
 
-def kept_together(identifier: str, cluster: str) -> str:
-    """What `--limit` never splits: a cluster that the data names."""
-    return f"id {identifier}" if cluster.startswith(_OF_IMAGE) else cluster
+def within_limit(identities: Iterable[tuple[str, str]], limit: int | None) -> set[str]:
+    """The ids that `--limit` takes: the first, but a cluster that the data names is never split."""
+    groups: dict[tuple[str, str], set[str]] = defaultdict(set)
+    for identifier, cluster in identities:
+        groups[cluster, identifier * cluster.startswith(_OF_IMAGE)].add(identifier)
+    taken: set[str] = set()
+    for ids in groups.values():
+        if not limit or len(taken) < limit:
+            taken |= ids
+    return taken
 
 
 def is_finished(row: Row) -> bool:

@@ -4,15 +4,14 @@ import pickle
 import tempfile
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 
 from tvc.core.errors import InputError
-from tvc.data.benchmarks import Benchmark
+from tvc.data.benchmarks import Benchmark, infer_benchmark
 from tvc.data.image_cells import IMAGE_HEADERS
 from tvc.data.items import Item, lacking, read_item
-from tvc.data.keys import GOLD_COLUMNS, KEY_COLUMNS, ROLES, kept_together
+from tvc.data.keys import GOLD_COLUMNS, KEY_COLUMNS, ROLES, within_limit
 from tvc.data.source import Data, DataOptions, Source
 from tvc.grading.key import Metric
 
@@ -28,7 +27,16 @@ class ProblemSet:
         first = next(iter(self._source), None)
         if first is None:
             raise InputError(f"{self.name} has no rows; add problems to it.")
-        self.benchmark: Benchmark = self._source.benchmark_of(first)
+        # A set is asked and scored as one benchmark, so a column that names several is only a column.
+        named = self._source.named_benchmark(first)
+        by_column = (
+            named
+            and not self._source.benchmark
+            and all(self._source.named_benchmark(row) is named for row in self._source)
+        )
+        self.benchmark: Benchmark = (
+            self._source.benchmark_of(first) if by_column or self._source.benchmark else infer_benchmark(first)
+        )
         headers = self._source.headers.keys()
         describes = "objects" in headers and headers.isdisjoint(GOLD_COLUMNS)
         self.metric: Metric = options.metric or ("objects" if describes else self.benchmark.metric)
@@ -37,13 +45,13 @@ class ProblemSet:
         self._objects: set[str] = set()
 
         own = (*self.benchmark.question, *self.benchmark.preamble, self.benchmark.ready_prompt)
-        own += ("benchmark",) * (self.benchmark.name == str(first.first("benchmark")).strip().lower())
+        own += ("benchmark",) * bool(by_column)
         self.unused_columns = self._source.unused(
             *KEY_COLUMNS, *own, "history", "messages", "caption", "boxes", "box_pages", "objects"
         )
         self.used_columns = [name for name in self._source.headers if name and name not in self.unused_columns]
         places: dict[str, str] = {}
-        cluster_sizes: Counter[str] = Counter()
+        identities: list[tuple[str, str]] = []
         # Whatever happens to the file from now on, an id means the same problem.
         self._copy, self._lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
         weakref.finalize(self, self._copy.close)
@@ -51,7 +59,7 @@ class ProblemSet:
             if item.id in places:
                 raise item.row.error(f"the id {item.id!r} is also on {places[item.id]}; make ids unique.")
             places[item.id] = item.row.place
-            cluster_sizes[kept_together(item.id, item.cluster)] += 1
+            identities.append((item.id, item.cluster))
             self._objects.update(item.key.objects)
             pickle.dump(item, self._copy)
         if not places:
@@ -61,23 +69,18 @@ class ProblemSet:
                 f"{self.name} has no image column (it has {', '.join(first.cells)}); "
                 "name it with --columns image=HEADER, or say that there is none with --columns image=."
             )
-        self._clusters: set[str] = set()
-        self._count = 0
-        for cluster, size in cluster_sizes.items():
-            if self._count < (options.limit or len(places)):
-                self._clusters.add(cluster)
-                self._count += size
+        self._taken = within_limit(identities, options.limit)
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._taken)
 
     def __iter__(self) -> Iterator[Item]:
         offset = given = 0
-        while given < self._count:
+        while given < len(self):
             with self._lock:
                 self._copy.seek(offset)
                 item, offset = pickle.load(self._copy), self._copy.tell()
-            if kept_together(item.id, item.cluster) in self._clusters:
+            if item.id in self._taken:
                 given += 1
                 others = tuple(sorted(self._objects.union(item.key.other_objects).difference(item.key.objects)))
                 yield replace(item, key=replace(item.key, other_objects=others)) if others else item

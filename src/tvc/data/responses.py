@@ -6,7 +6,7 @@ from typing import Any
 
 from tvc.core.errors import InputError
 from tvc.data.benchmarks import Benchmark
-from tvc.data.keys import GOLD_COLUMNS, KEY_COLUMNS, ROLES, is_finished, kept_together, read_identity, read_key
+from tvc.data.keys import GOLD_COLUMNS, KEY_COLUMNS, ROLES, is_finished, read_identity, read_key, within_limit
 from tvc.data.rows import Row
 from tvc.data.source import DataOptions, DataPath, Source
 from tvc.grading.key import AnswerKey, Verdict
@@ -40,21 +40,17 @@ def read_responses(
     source.survey("response", "gold")
     if unused is not None and "graded_by" not in source.headers:
         unused += source.unused(*KEY_COLUMNS, "benchmark", "policy", "finish_reason")
-    taken: set[str] = set()
-    clusters: set[str] = set()
-    number = 0
-    for number, row in enumerate(source, 1):
-        benchmark = source.benchmark_of(row)
-        if benchmark.skips(row):
-            continue
-        identifier, cluster = read_identity(row, benchmark, number)
-        if options.limit:
-            if len(taken) >= options.limit and kept_together(identifier, cluster) not in clusters:
-                continue
-            taken.add(identifier)
-            clusters.add(kept_together(identifier, cluster))
-        yield _response(row, identifier, cluster, benchmark, options, source, keep_verdicts)
-    if not number:
+
+    def identified() -> Iterator[tuple[Row, str, str, Benchmark]]:
+        for number, row in enumerate(source, 1):
+            if not (benchmark := source.benchmark_of(row)).skips(row):
+                yield row, *read_identity(row, benchmark, number), benchmark
+
+    taken = options.limit and within_limit((each[1:3] for each in identified()), options.limit)
+    for each in identified():
+        if not taken or each[1] in taken:
+            yield _response(*each, options, source, keep_verdicts)
+    if not source.headers:
         raise InputError(f"{data} has no rows; give a file of responses.")
 
 

@@ -73,9 +73,10 @@ def _without_markers(text: str) -> str:
 
 
 def from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path | bytes, ...]) -> Example:
-    held: list[Path | bytes] = []
-    spoken = [_spoken(row, message, held) for message in row.items(*CONVERSATION_COLUMNS)]
-    images = images or tuple(held)
+    parts: list[tuple[Mapping[str, Any], str]] = []
+    spoken = [_spoken(row, message, parts) for message in row.items(*CONVERSATION_COLUMNS)]
+    held = (each for part, name in parts if part.get(part["type"]) is not None for each in source_of(part, name))
+    images = images or tuple(find_image(as_cell(each), row.source) for each in held)
     markers = sum(turn.images for turn in spoken)
     if markers != len(images):
         raise BadExample("image_markers", row, f"{markers} <image> markers but {len(images)} images; make them agree.")
@@ -105,12 +106,13 @@ def from_sharegpt(row: Row, identifier: str, key: AnswerKey, images: tuple[Path 
     return Example(identifier, turns[-1].text, shown, response, key, tuple(looks), tuple(turns[:-1]), caption)
 
 
-def _spoken(row: Row, message: Any, held: list[Path | bytes]) -> Turn:
-    """With a marker for each image. Those that the message itself names or holds are added to `held`."""
+def _spoken(row: Row, message: Any, parts: list[tuple[Mapping[str, Any], str]]) -> Turn:
+    """With a marker for each image. The message's parts that stand for images are added to `parts`."""
 
     def load(part: Mapping[str, Any], name: str) -> list[None]:
-        if part.get("type") != "image" or part.get("image") is not None:
-            held.extend(find_image(as_cell(each), row.source) for each in source_of(part, name))
+        if part.get("type") != "image":
+            source_of(part, name)  # refuses what is no image
+        parts.append((part, name))
         return [None]
 
     fields = message if isinstance(message, dict) else {}

@@ -122,9 +122,12 @@ class Source:
         for role in roles:
             self._passed_over.update([header for header in self._roles[role] if header in self.headers][1:])
 
+    def named_benchmark(self, row: Row) -> Benchmark | None:
+        """By the user, or else by the row."""
+        return self.benchmark or BENCHMARKS.get(str(row.first("benchmark")).strip().lower())
+
     def benchmark_of(self, row: Row) -> Benchmark:
-        """The one that the user names, or else the row, or else the one whose columns it has."""
-        return self.benchmark or BENCHMARKS.get(str(row.first("benchmark")).strip().lower()) or infer_benchmark(row)
+        return self.named_benchmark(row) or infer_benchmark(row)
 
     def unused(self, *further: str) -> list[str]:
         """The columns that nothing reads, if `further` ones and those of the roles are."""

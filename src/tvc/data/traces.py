@@ -13,13 +13,13 @@ from tvc.data import keys
 from tvc.data.benchmarks import CUSTOM
 from tvc.data.examples import FORMAT_VERSION, BadExample, Example, Revisit
 from tvc.data.image_cells import find_image, image_cells
-from tvc.data.items import read_history, read_offsets, with_choices, with_preamble
 from tvc.data.keys import is_finished, read_identity, read_key
+from tvc.data.questions import read_history, read_offsets, with_choices, with_preamble
 from tvc.data.responses import RESPONSE_COLUMNS
 from tvc.data.rows import Row, as_count
 from tvc.data.sharegpt import CONVERSATION_COLUMNS, from_sharegpt
 from tvc.data.source import Data, DataOptions, Source
-from tvc.grading.key import AnswerKey
+from tvc.grading.key import AnswerKey, Metric
 
 _ROLES = keys.ROLES | {"response": RESPONSE_COLUMNS, "caption": ("caption",), "conversations": CONVERSATION_COLUMNS}
 
@@ -36,9 +36,11 @@ def read_examples(data: Data, options: DataOptions) -> Iterator[tuple[str, Examp
             raise row.error(f"no response (its columns are {', '.join(row.cells)}); map one with --columns response=X.")
         identifier = str(number)
         try:
-            benchmark = source.benchmark_of(row)
-            identifier, _ = read_identity(row, benchmark, number)
-            key = read_key(row, benchmark, options.metric or ("exact" if row.cells.get("metric") == "exact" else None))
+            identifier, _ = read_identity(row, CUSTOM, number)
+            metric: Metric | None = options.metric or ("exact" if row.cells.get("metric") == "exact" else None)
+            # The response answers the question that stands beside it, so only a benchmark that is named rewords that.
+            benchmark = source.named_benchmark(row) or CUSTOM
+            key = replace(read_key(row, source.benchmark_of(row), metric), question=row.text(*benchmark.question))
             images = tuple(find_image(cell, row.source) for cell in image_cells(row))
             if row.text(*benchmark.preamble) not in key.question:
                 key = replace(key, question=with_preamble(row, benchmark, key.question))

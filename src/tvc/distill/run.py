@@ -81,7 +81,7 @@ def distill(
         limit = (
             0 if settings.max_new_tokens else with_room(settings, lengths).max_new_tokens or 0
         )  # follows --max-tokens
-        runner.forget(lambda reply: reply["finish_reason"] == "length" and _limit_of(reply) < limit)
+        runner.forget(lambda _, reply: reply["finish_reason"] == "length" and _limit_of(reply) < limit)
         first = runner.count_missing(["0"])
         tell(f"Calls to make: {first:,} now, then up to {plan.samples} for each reply that is rejected.")
         asked.ask(runner, greedy, None)

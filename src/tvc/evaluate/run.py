@@ -99,8 +99,7 @@ def evaluate(
             results.append(_result_record(graded, verdicts[item.id, record["task"]]))
 
         if any(isinstance(policy.select, Boxes) for policy in chosen.values()):  # a fingerprint holds no boxes
-            boxes = {item.id: repr(item.boxes) for item in problems}
-            runner.forget(lambda record: "boxes" in record and record["boxes"] != boxes.get(record["id"]))
+            runner.forget(lambda item, record: "boxes" in record and record["boxes"] != repr(item.boxes))
         runner.collect({task: partial(_reason, chosen[name], sample) for task, (name, sample) in plan.items()}, grade)
 
         referee = Judge(judge, folder.path / "judge.jsonl") if judge and judge.judge else None

@@ -13,8 +13,9 @@ from tvc.core.messages import Messages, is_conversation, read_messages
 from tvc.core.problem import Images, Problem
 from tvc.core.trace import Trace
 from tvc.engine.coroutines import Coroutine, gather, run
-from tvc.engine.devices import choose_device, default_models, settle_dtype, start_engine
+from tvc.engine.devices import choose_device, default_models, settle_dtype
 from tvc.engine.protocol import Capabilities, Engine
+from tvc.engine.starting import start_engine
 from tvc.inference.fitting import check_policy, fit_policy
 from tvc.inference.reasoner import Event, Reasoner
 from tvc.models.checkpoint import Checkpoint, find_checkpoint

@@ -103,11 +103,12 @@ class Runner:
             self.fail(item, error)
         return item.id not in self.failures
 
-    def forget(self, is_stale: Callable[[Record], bool]) -> None:
+    def forget(self, is_stale: Callable[[Item, Record], bool]) -> None:
         """Such records are made again."""
-        for offset, record in self._journal:
-            if self._offsets[record["task"]].get(record["problem"]) == offset and is_stale(record):
-                del self._offsets[record["task"]][record["problem"]]
+        for item in self._problems if self._offsets else ():
+            for task, offsets in self._offsets.items():
+                if (record := self.record(item, task)) and is_stale(item, record):
+                    del offsets[record["problem"]]
 
     def record(self, item: Item, task: str) -> Record | None:
         offset = self._offsets.get(task, {}).get(self._fingerprints.get(item.id, ""))

@@ -9,8 +9,8 @@ import torch
 from safetensors.torch import load, save
 
 from tvc.core.images import Picture
-from tvc.engine.devices import cpu_kernels
 from tvc.engine.feature_store import into_pieces
+from tvc.engine.starting import cpu_kernels
 from tvc.models.family import Family, Grid
 from tvc.train.options import TrainOptions
 

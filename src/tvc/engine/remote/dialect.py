@@ -12,7 +12,9 @@ _NEUTRAL = {"top_p": 1, "top_k": 0, "repetition_penalty": 1, "presence_penalty":
 
 def changed_sampling(settings: object) -> dict[str, Any]:
     """Only what was asked for is sent, since servers refuse fields that they do not know."""
-    return {name: value for name, neutral in _NEUTRAL.items() if (value := getattr(settings, name)) != neutral}
+    return {
+        name: value for name, neutral in _NEUTRAL.items() if (value := getattr(settings, name)) not in (None, neutral)
+    }
 
 
 class Dialect:

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from tvc.core.context import Context, View
-from tvc.engine.devices import cpu_kernels
 from tvc.engine.features import FeatureCache
+from tvc.engine.starting import cpu_kernels
 from tvc.models.family import Family
 from tvc.models.flat import flatten
 
