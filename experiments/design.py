@@ -21,10 +21,9 @@ STUDENTS = {
     "crop": Student("boxes", ""),
     "equal": Student("boxes", "--policy none --max-image-tokens 192"),  # a page of twice its width gets three tiles
     "plain": Student("boxes", "--policy none"),
-    "pooled": Student("boxes", "--policy place=append,pool=4"),
-    "beside": Student("boxes", "--policy select=written,place=prompt"),
+    "pooled": Student("boxes", "--policy place=append,pool=4,after=question"),
     "half": Student("boxes", "", share=0.5),
-    "whole": Student("boxes", "--policy place=append,pool=1"),
+    "whole": Student("boxes", "--policy place=append,pool=1,after=question"),
     "found": Student("found", ""),
 }
 
@@ -44,7 +43,6 @@ ROWS = {
     "pooled": Row("DVR and PVC, the paper's pooled image", "pooled", "auto"),
     "whole": Row("DVR and PVC, the whole image", "whole", "auto"),
     "crop": Row("DVR and PVC, a crop", "crop", "auto"),
-    "beside": Row("the same, shown beside the question", "beside", "auto"),
     "half": Row("the same, on half the examples", "half", "auto"),
     "found": Row("the same, without box labels", "found", "auto"),
     "bridge": Row("control: the bridge only", "crop", "auto,show=nothing"),

@@ -15,7 +15,7 @@ _CONTROL = "equal"
 _CONTRASTS = [
     ("crop", "random"),
     ("crop", "zoom"),
-    ("crop", "beside"),
+    ("crop", "found"),
     ("crop", "half"),
     ("pooled", "no-pvc"),
     ("pooled", "plain"),

@@ -1,6 +1,8 @@
 """Looks that name a page and a box: made from problems, learnt, and answered."""
 
 import json
+from collections import Counter
+from itertools import chain
 
 import pytest
 import torch
@@ -13,13 +15,18 @@ from tiny_models import QWEN_TEMPLATE, save_qwen3_vl
 
 import tvc
 from tvc.cli.main import run
-from tvc.core.calls import called_view, place_text
-from tvc.core.images import data_url
+from tvc.core.calls import called_view, place_text, start_of_call
+from tvc.core.images import data_url, load_picture
+from tvc.core.reply import FinalReply
 from tvc.curate import curate_zoom
+from tvc.data.examples import Example, Revisit
+from tvc.grading.key import AnswerKey
+from tvc.models.flat import flatten
 from tvc.policy.crops import Anywhere
 from tvc.policy.selection import Scene
 from tvc.synth import SynthOptions, synth
 from tvc.train import train
+from tvc.train.sequences import sequences
 
 IMAGE = noise_image(0, (280, 560))
 EDGES = st.lists(st.floats(0, 1), min_size=2, max_size=2).map(sorted).filter(lambda pair: pair[1] - pair[0] > 1e-3)
@@ -39,7 +46,7 @@ def test_a_call_that_cannot_be_read_names_no_place(box):
     assert (view := called_view(call)) is None or view.box[0] < view.box[2]
 
 
-@pytest.mark.parametrize(("policy", "gap"), [("auto", ""), ("select=written,place=prompt", "\n")])
+@pytest.mark.parametrize(("policy", "gap"), [("auto", " "), ("select=written,place=prompt", "\n")])
 def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, script, monkeypatch, tmp_path, policy, gap):
     IMAGE.save(tmp_path / "a.pdf", save_all=True, append_images=[noise_image(1, (280, 560))])
     problems = [
@@ -70,7 +77,7 @@ def test_a_model_learns_when_to_look_and_where_on_which_page(folders, qwen, scri
         file = {"type": "file", "file": {"file_data": data_url("application/pdf", (tmp_path / "a.pdf").read_bytes())}}
         message["content"].insert(0, file)
         reply = client.chat.completions.create(model="tiny", messages=[message]).choices[0].message
-    assert (reply.content.strip(), reply.reasoning) == ("17", looking.text[:-2])
+    assert (reply.content.strip(), reply.reasoning) == ("17", looking.text[:-2].removesuffix(" "))
 
 
 def test_without_boxes_the_crop_is_the_one_under_which_the_oracle_finds_the_answer_likeliest(folders, qwen, tmp_path):
@@ -150,3 +157,46 @@ def test_the_random_control_for_a_written_box_has_its_size():
     scene = Scene([(280, 560)], "Again: [page 1: 0 25 50 50]")
     (left, top, right, bottom), *_ = (view.box for view in Anywhere(1).views(scene))
     assert (right - left, bottom - top) == (0.5, 0.25)
+
+
+def test_after_a_look_the_question_can_be_asked_again_as_text(qwen, script, request, folders):
+    script(qwen, "Again:", " 5")
+    logits_seen = request.getfixturevalue("logits_seen")
+    trace = qwen.ask(IMAGE, "Why?", policy="when=bridge,bridge=Again:,pool=1,after=question")
+    oracle = Oracle(folders["qwen2_vl"])
+    image, cells = oracle.image(IMAGE, 1)
+    ids = oracle.ids(
+        f"<|im_start|>system\nYou are a helpful assistant.<|im_end|>\n<|im_start|>user\n{image}Why?<|im_end|>\n"
+        f"<|im_start|>assistant\nAgain:{image}\nQuestion: Why?\nAnswer:"
+    )
+    expected = oracle.forward(ids, [(cells, None)] * 2).logits[0, -1]
+    torch.testing.assert_close(logits_seen[tuple(ids)], expected, atol=2e-4, rtol=0)
+    assert (trace.reply, tvc.Trace.from_record(trace.to_record())) == ("5", trace)
+
+
+@pytest.mark.parametrize("policy", ["zoom,after=question", "when=box,select=written,bridge="])
+def test_a_look_that_could_not_be_laid_out_is_refused(policy):
+    with pytest.raises(tvc.InputError, match=r"begins a new one|not empty"):
+        tvc.Policy(policy)
+
+
+def test_only_the_digits_of_a_place_weigh_more(qwen):
+    example = Example("", "Why?", (), "17", AnswerKey(("17",)), (Revisit(0, image=0, box=(0, 0.5, 1, 0.75)),))
+    policy = tvc.Policy("when=box,select=written")
+    (sequence,) = sequences(qwen.family, example, (load_picture(IMAGE),), tvc.Options(), policy)
+    ids, weights = flatten(sequence.context, qwen.family).ids, Counter(chain(*sequence.targets))
+    assert (
+        qwen.family.chat.decode([int(ids[at]) for at in sorted(weights) if weights[at] > 1]).replace(" ", "")
+        == "105010075"
+    )
+
+
+@given(st.lists(st.sampled_from(["Hm", " ", "<tool", "_call>", "Ag", "ain:", " [page", " 1"]), max_size=8))
+def test_no_part_of_a_call_is_ever_sent_as_content(tokens):
+    for opening, rest in (("Again:", " [page 1: 0 0 9 9]"), ("<tool_call>", "{}</tool_call>")):
+        reply, sent = FinalReply(), ""
+        for token in [*tokens, *opening, *rest]:
+            reply.write(token)
+            sent += reply.take(start_of_call(reply.untaken, opening, token))
+        reply.look(opening + rest, restarts=False)
+        assert sent + reply.finish() == "".join(tokens).rstrip()

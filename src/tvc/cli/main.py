@@ -26,7 +26,7 @@ _POLICIES = """
 **Policies.** `zoom` looks closer at small print. `contrast` keeps a description to its picture. `paper` and `periodic`
 look again in a long chain. `none` is the baseline, and `auto` does as the model was trained to.
 
-Keys follow a preset, as in `paper,when=every:256,max_looks=2`: `when`, `place`, `pool`, `select`, `show`,
+Keys follow a preset, as in `paper,when=every:256,max_looks=2`: `when`, `place`, `pool`, `select`, `show`, `after`,
 `max_looks`, `bridge`, `budget`, `contrast`, `contrast_from` and `large`. docs/policies.md explains them.
 """
 

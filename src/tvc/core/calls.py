@@ -8,7 +8,7 @@ from typing import Any
 from tvc.core.checks import is_box
 from tvc.core.context import LookView
 
-PLACE = re.compile(r" \[page (\d{1,4}): (\d{1,3}) (\d{1,3}) (\d{1,3}) (\d{1,3})\]\s*\Z")  # in hundredths
+_PLACE = re.compile(r" \[page (\d{1,4}): (\d{1,3}) (\d{1,3}) (\d{1,3}) (\d{1,3})\]\s*\Z")  # in hundredths
 TOOL_CALL, TOOL_CALL_END = "<tool_call>", "</tool_call>"
 ZOOM_TOOL = {
     "type": "function",
@@ -34,16 +34,21 @@ ZOOM_TOOL = {
 }
 
 
-def start_of_call(text: str, bridge: str, last_token: str) -> int:
-    """Where the text's end begins to be what may yet become a call: white space, the bridge, and a place."""
+def start_of_call(text: str, opening: str, last_token: str) -> int:
+    """Where the text's end begins to be what may yet become a call: white space, its opening, and a place."""
 
-    def may_be_call(rest: str) -> bool:
-        if not rest.startswith(bridge):
-            return bridge.startswith(rest)
-        after = rest[len(bridge) :]
-        return len(after) < len(last_token) or (" [page ".startswith(after[:7]) and len(after) < 40)
+    def may_be_call(at: int) -> bool:
+        if not text.startswith(opening, at):
+            return opening.startswith(text[at : at + len(opening)])
+        after = text[at + len(opening) :]
+        is_place = " [page ".startswith(after[:7]) and len(after) < 40
+        return opening == TOOL_CALL or len(after) < len(last_token) or is_place
 
-    return len(text[: next(at for at in range(len(text) + 1) if may_be_call(text[at:]))].rstrip())
+    return len(text[: next(filter(may_be_call, range(len(text) + 1)))].rstrip())
+
+
+def place_at_end(text: str) -> re.Match[str] | None:
+    return _PLACE.search(text[-64:])
 
 
 def place_text(view: LookView) -> str:
@@ -55,7 +60,7 @@ def place_text(view: LookView) -> str:
 def called_view(text: str) -> LookView | None:
     """The place that the text ends by asking for, if that can be read."""
     with suppress(ValueError, KeyError, TypeError, RecursionError, OverflowError):
-        if place := PLACE.search(text[-64:]):
+        if place := place_at_end(text):
             image, edges = int(place[1]) - 1, [int(edge) / 100 for edge in place.groups()[1:]]
         else:
             call = json.loads(text.rpartition(TOOL_CALL)[2].rstrip().removesuffix(TOOL_CALL_END))

@@ -19,9 +19,13 @@ class Wording:
     answer_cue: str | None = None
 
 
+def answer_cue(question: str) -> str:
+    return _ANSWER_CUE.replace("{question}", question)
+
+
 def word(question: str, prompt: str | None) -> Wording:
     if prompt == "describe":
-        return Wording(_DESCRIBE, _ANSWER_CUE.replace("{question}", question))
+        return Wording(_DESCRIBE, answer_cue(question))
     if prompt is None:
         return Wording(question)
     if len(prompt) + prompt.count("{question}") * len(question) > 2 * MAX_TEXT_CHARACTERS:

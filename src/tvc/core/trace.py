@@ -50,6 +50,7 @@ class Look:
     sent_sizes: tuple[tuple[int, int], ...] | None = None  # of the images sent to a server, which cannot pool
     views: tuple[LookView, ...] = ()  # a trace of format 1 lists none
     call: str = ""  # the end of the text before it, with which the model asked for it
+    cue: str = ""  # follows the images, and asks the question again
 
     @property
     def text(self) -> str:
@@ -68,7 +69,8 @@ class Look:
             how = " sent at " + ", ".join(f"{width}x{height}" for width, height in self.sent_sizes) + " pixels"
         tokens = f", {self.image_tokens} tokens" if self.image_tokens else ""
         shown = "nothing shown" if self.show == "nothing" else f"{self.show}{how}{tokens}"
-        return f"look at token {self.token_index} ({self.trigger}, {self.place}): {shown}"
+        asked = ", then the question" * bool(self.cue)
+        return f"look at token {self.token_index} ({self.trigger}, {self.place}): {shown}{asked}"
 
 
 @dataclass(frozen=True)

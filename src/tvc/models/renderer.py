@@ -5,12 +5,12 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from tvc.core.calls import TOOL_CALL, ZOOM_TOOL
+from tvc.core.calls import ZOOM_TOOL
 from tvc.core.context import Context, LookView, Message, Tokens, View
 from tvc.core.errors import InputError
 from tvc.core.images import Box, Picture
 from tvc.core.problem import Problem, Turn
-from tvc.core.prompts import Wording, word
+from tvc.core.prompts import Wording, answer_cue, word
 from tvc.core.trace import Cue, Look, Part, Segment, Trace, total_if_known
 from tvc.models.family import Family
 from tvc.options import Options
@@ -153,10 +153,11 @@ class Renderer:
     def look(self, policy: Policy, trace: Trace, trigger: Trigger, views: Sequence[LookView]) -> Look:
         """The look that shows `views` at the end of the trace."""
         counts = [self._count_cells(self.view(view)) for view in views]
-        opening = TOOL_CALL if policy.offers_tool else policy.bridge_text
-        call = "".join(trace.text.rpartition(opening)[1:]) if trigger.is_models_call and opening in trace.text else ""
+        opening = policy.call_opening if trigger.is_models_call else None
+        call = "".join(trace.text.rpartition(opening)[1:]) if opening and opening in trace.text else ""
         return Look(
             call=call,
+            cue=answer_cue(self.problem.question) if policy.after == "question" else "",
             token_index=trace.completion_tokens,
             place=policy.place,
             pool=policy.pool,
@@ -202,7 +203,9 @@ class Renderer:
             if look.trigger == "tool" and views:
                 markup = markup.replace(images, f"<tool_response>\n{images}\n</tool_response>")
             return self._splice(markup, views)
-        return self._splice(chat.escape(look.text) + self.family.image_markup * len(views), views)
+        return self._splice(
+            chat.escape(look.text) + self.family.image_markup * len(views) + chat.escape(look.cue), views
+        )
 
     def _splice(self, markup: str, views: list[View]) -> Context:
         marker, margin = self.family.image_markup, self.image_margin

@@ -8,10 +8,11 @@ from typing import Any, Literal, Self
 
 from more_itertools import flatten
 
+from tvc.core.calls import TOOL_CALL
 from tvc.core.checks import check_choices, check_count, check_number, check_text, is_box
 from tvc.core.context import LookView
 from tvc.core.errors import InputError, unknown
-from tvc.core.trace import Place, Show
+from tvc.core.trace import NEW_REPLY, Place, Show
 from tvc.policy.crops import MAX_CROPS, Anywhere, Boxes, Crops, Fixed, Written, Zoom
 from tvc.policy.custom import CLASS_NAME, Custom, CustomCompressor, CustomSelector, CustomTrigger, instantiate
 from tvc.policy.selection import Attended, Diverse, Pool, Scene, Selector
@@ -45,6 +46,7 @@ class Policy:
     place: Place = "append"
     pool: int = 4
     show: Show = "image"
+    after: Literal["nothing", "question"] = "nothing"  # what follows a look's images
     max_looks: int = 4
     bridge: str | None = None
     select: Selector | None = None
@@ -82,12 +84,16 @@ class Policy:
         check_count("max_looks", self.max_looks, 0)
         if self.place == "move" and self.show != "image":
             raise InputError(f"show={self.show} with place=move would delete the image; add place=append.")
+        if self.after == "question" and self.place in NEW_REPLY:
+            raise InputError(f"after=question is for a look inside a reply, and place={self.place} begins a new one.")
         if self.bridge is not None:
             check_text("bridge", self.bridge)
         if self.place == "prompt" and self.bridge and self.bridge != _OWN_BRIDGE and Bridge() not in self.when:
             raise InputError("place=prompt shows its views beside the question, with no bridge; leave that out.")
-        if not self.bridge_text and Bridge() in self.when:
-            raise InputError("when=bridge waits for the model to write the bridge; give a bridge that is not empty.")
+        if not self.bridge_text and (Bridge() in self.when or Box() in self.when):
+            raise InputError(
+                "when=bridge and when=box wait for the model to write the bridge; give one that is not empty."
+            )
 
     @property
     def bridge_text(self) -> str:
@@ -95,6 +101,13 @@ class Policy:
             return self.bridge
         is_called_for = any(trigger.is_models_call for trigger in self.when)
         return _USER_BRIDGE if self.place == "turn" and not is_called_for else _OWN_BRIDGE
+
+    @property
+    def call_opening(self) -> str | None:
+        """The words with which the model begins to call for a look, if it can."""
+        if self.offers_tool:
+            return TOOL_CALL
+        return self.bridge_text if any(trigger.is_models_call for trigger in self.when) else None
 
     @property
     def offers_tool(self) -> bool:
@@ -134,6 +147,7 @@ class Policy:
     def __str__(self) -> str:
         """Every setting spelt out, so that the string keeps its meaning if a preset changes."""
         extras = {"budget": self.budget, "contrast": float(self.contrast), "large": self.large.replace("same", "")}
+        extras["after"] = self.after.replace("nothing", "") * self.can_look
         extras["contrast_from"] = self.contrast_from if self.contrast else 0
         more = "".join(f",{name}={value}" for name, value in extras.items() if value)
         if not self.can_look:
@@ -246,6 +260,7 @@ _READERS: dict[str, Callable[[str], Any]] = {
     "pool": _count,
     "select": _selector,
     "show": str.lower,
+    "after": str.lower,
     "max_looks": _count,
     "bridge": _quotable,
     "budget": _count,

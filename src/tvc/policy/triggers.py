@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from statistics import fmean
 
-from tvc.core.calls import PLACE, TOOL_CALL_END
+from tvc.core.calls import TOOL_CALL_END, place_at_end
 from tvc.core.context import Signal
 
 REFLECTION_MARKER = re.compile(
@@ -119,7 +119,7 @@ class Box(Trigger):
     waits_for_sentence = False
 
     def fires(self, progress: Progress) -> bool:
-        return "]" in progress.piece and bool(PLACE.search(progress.text[-64:]))
+        return "]" in progress.piece and bool(place_at_end(progress.text))
 
 
 @dataclass(frozen=True)

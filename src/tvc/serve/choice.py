@@ -55,7 +55,7 @@ class Choice:
 
     def write(self, engine: Engine, policy: Policy) -> Coroutine[None]:
         self._reasoner = Reasoner(engine, self._renderer, policy, self._index, self._hear)
-        self._bridge = policy.bridge_text if any(each.is_models_call for each in policy.when) else None
+        self._call_opening = policy.call_opening
         self.trace = yield from self._reasoner.run()
         reasoning, said = self._state.finish()
         self._final.write(said)
@@ -86,7 +86,8 @@ class Choice:
         """How much of the reply's unsent text is sure to be neither a draft nor a call."""
         if self._reasoner.may_restart:
             return 0
-        return start_of_call(self._final.untaken, self._bridge, newest) if self._bridge else len(self._final.untaken)
+        text = self._final.untaken
+        return start_of_call(text, self._call_opening, newest) if self._call_opening else len(text)
 
     def _logprobs(self) -> Record | None:
         """Of every token that the model wrote, reasoning included."""

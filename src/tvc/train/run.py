@@ -189,9 +189,13 @@ def _learn(
 
 def _suited_to(plan: TrainOptions, traces: Data, reading: DataOptions, family: Family) -> TrainOptions:
     """Data whose looks name boxes teaches those, after a first view of one tile."""
-    if not any(isinstance(each, Example) and each.names_places for _, each in read_examples(traces, reading)):
+    examples = (each for _, each in read_examples(traces, reading) if isinstance(each, Example))
+    in_mid_reply = {bool(look.text_offset or look.caption) for each in examples for look in each.looks if look.box}
+    if not in_mid_reply:
         return plan
-    policy = "select=written" if plan.policy == "auto" else plan.policy
+    # Straight after an image, a small model loses the first token of its answer.
+    usual = "select=written" if any(in_mid_reply) else "select=written,after=question"
+    policy = usual if plan.policy == "auto" else plan.policy
     return replace(plan, policy=policy, max_image_tokens=plan.max_image_tokens or family.tile_tokens)
 
 

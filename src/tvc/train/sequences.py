@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import takewhile
 
 import numpy as np
 
 from tvc.core.answers import ANSWER_MARKER
-from tvc.core.calls import place_text
+from tvc.core.calls import place_at_end, place_text
 from tvc.core.context import Context, LookView, Tokens
 from tvc.core.errors import InputError
 from tvc.core.images import WHOLE, Picture
@@ -25,6 +26,9 @@ from tvc.policy import Policy
 from tvc.policy.triggers import Box
 from tvc.train.trainable import TrainingSequence
 
+# So many times the digits of a place count. One or two of them decide where the model looks, and beside a whole
+# reply's loss they were not learnt.
+_PLACE_WEIGHT = 6
 # A last sentence that asks for the image.
 _OWN_BRIDGE = re.compile(r"(?:^|(?<=[.!?])\s|\n)[^.!?\n]{0,120}\b(?:image|picture|figure)\b[^.!?\n]{0,60}[.!:]?\s*\Z")
 
@@ -35,11 +39,13 @@ def sequences(
     """Segments share a sequence for as long as each one's context only extends the last. A move starts a new one."""
     found: list[TrainingSequence] = []
     previous = None
-    for context, written in _segments(family, example, pictures, options, policy):
+    for context, segment in _segments(family, example, pictures, options, policy):
         keys = flatten(context, family).content_ids
         extends = previous is not None and np.array_equal(keys[: len(previous)], previous)
         earlier = found.pop().targets if extends else ()
-        found.append(TrainingSequence(context, len(keys), (*earlier, range(len(keys) - written, len(keys)))))
+        written = range(len(keys) - len(segment.ids), len(keys))
+        digits = [written[index : index + 1] for index in _digits_of_place(family, segment)]
+        found.append(TrainingSequence(context, len(keys), (*earlier, written, *digits * (_PLACE_WEIGHT - 1))))
         previous = keys
     return found
 
@@ -57,6 +63,7 @@ def as_trace(renderer: Renderer, example: Example, policy: Policy) -> Trace:
     for index, text in enumerate(texts):
         text = chat.around_reply[0] + text if not index or policy.place == "prompt" else text
         if index:
+            text = " " * (policy.after == "question") + text
             views = policy.views(renderer.scene(trace))
             trace = trace.then(renderer.look(policy, trace, policy.when[0], views))
         ending = _ending(renderer.family) if index == len(texts) - 1 else ()
@@ -66,8 +73,8 @@ def as_trace(renderer: Renderer, example: Example, policy: Policy) -> Trace:
 
 def _segments(
     family: Family, example: Example, pictures: tuple[Picture, ...], options: Options, policy: Policy
-) -> Iterator[tuple[Context, int]]:
-    """(a context that ends with a segment, the segment's length), for earlier replies too."""
+) -> Iterator[tuple[Context, Segment]]:
+    """Each segment, with the context that it ends, for earlier replies too."""
     history = example.history
     exchanges = [
         (
@@ -93,7 +100,15 @@ def _segments(
         parts = as_trace(renderer, exchange, policy).parts
         for index, part in enumerate(parts):
             if isinstance(part, Segment):
-                yield renderer.context(Trace(parts[: index + 1])), len(part.ids)
+                yield renderer.context(Trace(parts[: index + 1])), part
+
+
+def _digits_of_place(family: Family, segment: Segment) -> list[int]:
+    """The tokens in which a segment ends by naming a page and a box."""
+    if not place_at_end(segment.text):
+        return []
+    backwards = ((index, family.chat.decode([token])) for index, token in reversed(list(enumerate(segment.ids))))
+    return [index for index, text in takewhile(lambda each: "[" not in each[1], backwards) if text.strip().isdigit()]
 
 
 def _between_looks(example: Example, policy: Policy) -> list[str]:

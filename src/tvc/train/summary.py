@@ -13,7 +13,8 @@ def announce(tell: Callable[[str], object], plan: TrainOptions, corpus: Corpus, 
     if policy.can_look:
         control = "" if policy.show == "image" else f",show={policy.show}"
         shown = f"select={policy.select}" if policy.select else f"pool={policy.pool}"
-        tell(f'Layout: place={policy.place},{shown}{control}, after the bridge "{policy.bridge_text}"')
+        asked = ",after=question" * (policy.after == "question")
+        tell(f'Layout: place={policy.place},{shown}{control}{asked}, after the bridge "{policy.bridge_text}"')
     else:
         tell("Layout: none (plain fine-tuning, without bridge, look or caption)")
     if policy.can_look and not corpus.with_looks:

@@ -20,7 +20,7 @@ from tvc.train.loss import token_losses
 class TrainingSequence(NamedTuple):
     context: Context
     tokens: int
-    targets: tuple[range, ...]  # the tokens that the assistant wrote
+    targets: tuple[range, ...]  # the tokens that the assistant wrote; one that is listed again weighs more
 
     @property
     def supervised(self) -> int:
