@@ -19,7 +19,9 @@ $(TOOLS): EXTRAS := [dev]
 # The same question twice: on one coarse tile, and with a closer look.
 DEMO := $(BIN)/tvc ask examples/receipts/1.png "What is the total?" --model HuggingFaceTB/SmolVLM-256M-Instruct
 demo: $(PRODUCT)
+	@echo "The receipt's total is 220.79. First the model sees it once, coarsely:"
 	$(DEMO) --policy none,budget=64
+	@echo "Now it also gets three crops of where it was reading, each given as left/top/right/bottom:"
 	$(DEMO) --policy zoom
 
 # Threads that spin while they wait would starve the other process.

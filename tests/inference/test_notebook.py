@@ -90,7 +90,13 @@ def test_a_policy_takes_the_command_lines_strings_and_a_sweep_can_be_read(qwen):
     [
         (20, 5, True, 200, "Use zoom: it gains at least 15.0 points, for 200 image tokens a reply in place of 100."),
         (0, 2, False, 40, "Use zoom: it loses at most 2.0 points, for 40 image tokens a reply in place of 100."),
-        (5, 9.8, False, 200, "Keep none for now. If zoom does gain 5.0 points, about 685 more problems would show it."),
+        (
+            5,
+            9.8,
+            False,
+            200,
+            "Keep none for now. If zoom does gain 5.0 points, about 680 more problems should show it.",
+        ),
         (-5, 9, False, 200, "Keep none: no other policy scored higher."),
     ],
 )
@@ -144,8 +150,15 @@ def test_a_cheaper_tie_on_few_problems_is_named_but_not_yet_recommended():
     first = {"policy": "none", "score": 100, "image_tokens": 576, "difference": None}
     tie = {
         "policy": "zoom",
-        "n": 2,
+        "n": 24,
         "image_tokens": 256,
-        "difference": {"value": 0, "ci": [-98, 98], "significant": False},
+        "difference": {"value": 0, "ci": [-20, 20], "significant": False},
     }
     assert recommend([first, tie], "m", {})["text"].startswith("Keep none for now. zoom scored the same, for 256 image")
+
+
+def test_a_handful_of_problems_gives_no_estimate_of_how_many_are_needed():
+    first = {"policy": "none", "score": 50, "image_tokens": 100, "difference": None}
+    rival = {"policy": "zoom", "n": 6, "image_tokens": 40}
+    rival["difference"] = {"value": 0, "ci": [-100, 100], "significant": False}
+    assert "6 problems are too few to tell" in recommend([first, rival], "model", {})["text"]

@@ -133,7 +133,7 @@ def _show(summary: Mapping[str, Any], as_json: bool) -> None:
         if "average" in each:
             rows.append(["  averaged over variants", "", "", "", *_figures(each["average"], each["tested"])])
     if rows:
-        score = f"{summary['policies'][0]['metric'].replace('_', ' ')} score (95%)"
+        score = f"{summary['policies'][0]['metric'].replace('_', ' ')} score (95%)".removeprefix("math ")
         print_table(["policy", "n", "looked", "image tokens", score, "difference (95%)", "p"], rows)
     for each in summary["policies"]:
         counts = [

@@ -11,6 +11,7 @@ from tvc.runs.commands import command_line
 
 _AS_GOOD_POINTS, _MUCH_CHEAPER = 3, 0.5
 _POWER = 0.8
+_FEWEST_TO_PLAN_FROM = 20  # problems; below that, their spread is itself a guess
 
 
 def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Record | None:
@@ -30,7 +31,7 @@ def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Rec
 
     def more_needed(each: Record, points: float) -> int:
         needed = math.ceil(each["n"] * ((critical + stats.norm.ppf(_POWER)) * error(each) / points) ** 2)
-        return max(needed - each["n"], each["n"] // 2)
+        return int(float(f"{max(needed - each['n'], each['n'] // 2):.2g}"))  # it is a rough estimate
 
     def cost(each: Record) -> str:
         known = each["image_tokens"] is not None and first["image_tokens"] is not None
@@ -52,15 +53,18 @@ def recommend(summaries: list[Record], model: str, flags: dict[str, Any]) -> Rec
         text = f"Use {chosen['policy']}: it loses at most {max(0, -at_least(chosen)):.1f} points{cost(chosen)}."
     elif truer:
         text = f"Use {chosen['policy']}: it invents fewer objects, and names about as many true ones."
+    elif hopeful["n"] < _FEWEST_TO_PLAN_FROM:
+        text = f"Keep {first['policy']} for now: {hopeful['n']} problems are too few to tell. Try 100 or more."
     elif (gain := hopeful["difference"]["value"]) > 0:
         text = (
             f"Keep {first['policy']} for now. If {hopeful['policy']} does gain {gain:.1f} points, "
-            f"about {more_needed(hopeful, gain):,} more problems would show it."
+            f"about {more_needed(hopeful, gain):,} more problems should show it."
         )
     elif tied := next((each for each in cheap if each["difference"]["value"] == 0), None):
         text = (
             f"Keep {first['policy']} for now. {tied['policy']} scored the same{cost(tied)}; "
-            f"about {more_needed(tied, _AS_GOOD_POINTS):,} more problems would show that it is as good."
+            f"about {more_needed(tied, _AS_GOOD_POINTS):,} more problems should show "
+            f"whether it loses under {_AS_GOOD_POINTS} points."
         )
     else:
         text = f"Keep {first['policy']}: no other policy scored higher."

@@ -151,7 +151,7 @@ class Runner:
                         twins[item.id] = first
 
         self._clock = time.perf_counter()
-        with progress_bar("Reasoning", total, total - missing, _UNSTEADY_PROBLEMS * len(tasks)) as self._bar:
+        with progress_bar("Replies", total, total - missing, _UNSTEADY_PROBLEMS * len(tasks)) as self._bar:
             yield lacking()
         self.failures |= {twin: self.failures[first] for twin, first in twins.items() if first in self.failures}
 
