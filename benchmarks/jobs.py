@@ -114,6 +114,9 @@ def evaluate(charts, first_seed):
         branches = [(trace, branch(int(record["id"]) - 1, trace)) for record, trace in traces]
         yield _branching_row(f"eval, {charts} charts, four policies", first, problems, plain, branches)
     yield Row("the same eval again, into a new folder", second["seconds"], "the first", first["seconds"])
+    with _ours("eval", charts, first_seed, policies=["none"], max_image_tokens=64, max_new_tokens=8) as (run, *_):
+        first, second = run("run"), run("again")
+    yield Row("an eval of short answers again", second["seconds"], "the first", first["seconds"])
 
 
 def diagnose(charts, first_seed):
