@@ -27,13 +27,15 @@ def read(folder):
     return pd.concat(frames)
 
 
-def difference(ours, theirs):
+def difference(ours, theirs, same_models=False):
     """(points, the half width of a 95% interval that covers both the draw of pictures and the luck of training)."""
     paired = (
         ours.groupby(["cluster", "id"]).correct.mean() - theirs.groupby(["cluster", "id"]).correct.mean()
     ).dropna()
     value, (_, high) = estimate_difference(paired.tolist(), paired.index.get_level_values("cluster").tolist())
     by_seed = [each.groupby("seed").correct.mean() for each in (ours, theirs)]
+    if same_models:  # then each seed's luck is on both sides
+        by_seed = [by_seed[0] - by_seed[1]]
     variances = [(scores.var() / len(scores), len(scores) - 1) for scores in by_seed if scores.nunique() > 1]
     if not variances:
         return value, high - value
@@ -50,12 +52,12 @@ def _markdown(header, rows):
     return "".join(f"| {' | '.join(row)} |\n" for row in (header, ["---"] * len(header), *rows))
 
 
-def _comparable(rows, *names):
+def _contrast(rows, *names):
     """A control is compared with the very models that it ran on."""
     if len({ROWS[name].model for name in names}) > 1:
-        return [rows[name] for name in names]
+        return difference(*(rows[name] for name in names))
     seeds = set.intersection(*(set(rows[name].seed) for name in names))
-    return [rows[name][rows[name].seed.isin(seeds)] for name in names]
+    return difference(*(rows[name][rows[name].seed.isin(seeds)] for name in names), same_models=True)
 
 
 def _tables_of(verdicts):
@@ -87,7 +89,7 @@ def _tables_of(verdicts):
     ]
     yield _markdown(header, [line(*each) for each in rows.items()])
     contrasts = [
-        [ROWS[ours].label, ROWS[theirs].label, _shown(*difference(*_comparable(rows, ours, theirs)))]
+        [ROWS[ours].label, ROWS[theirs].label, _shown(*_contrast(rows, ours, theirs))]
         for ours, theirs in _CONTRASTS
         if ours in rows and theirs in rows
     ]

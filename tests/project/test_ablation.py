@@ -36,6 +36,7 @@ def test_the_luck_of_training_widens_an_interval():
     )
     assert (steady[0], lucky[0]) == pytest.approx((20, 20))
     assert steady[1] < 10 < 4.3 * 20 / 3**0.5 < lucky[1]  # Student's t for three seeds that are 20 points apart
+    assert tables.difference(verdicts(30, 50, 70), verdicts(10, 30, 50), same_models=True)[1] < 10
 
 
 def test_the_design_is_made_of_commands_that_exist():
