@@ -40,9 +40,14 @@ def compare(*only: Job, charts: int = 16, first_seed: int = 100):
         "train": partial(training.rows, charts // 2),
         "serve": partial(serving.rows, first_seed),
     }
-    limits = machine.limits()
-    print(f"This CPU: {limits['flops'] / 1e9:.0f} GFLOPS, {limits['bandwidth'] / 1e9:.1f} GB/s.", flush=True)
-    print_rows(row for name in only or measures for row in measures[name]())
+
+    def rows(name):
+        machine.limits.cache_clear()  # a shared machine's speed drifts, and each job's floor must follow
+        limits = machine.limits()
+        print(f"{name}: {limits['flops'] / 1e9:.0f} GFLOPS, {limits['bandwidth'] / 1e9:.1f} GB/s.", flush=True)
+        return measures[name]()
+
+    print_rows(row for name in only or measures for row in rows(name))
 
 
 if __name__ == "__main__":

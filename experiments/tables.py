@@ -11,7 +11,8 @@ from scipy import stats
 from tvc.grading.statistics import estimate_difference
 
 VERDICTS = Path(__file__).with_name("verdicts")
-_CONTROL = "equal"
+# The first of these that has run. No tiling of a page costs as much as one tile and a crop.
+_CONTROLS = {"equal": "equal tokens", "plain": "plain SFT"}
 _CONTRASTS = [
     ("crop", "random"),
     ("crop", "zoom"),
@@ -62,10 +63,11 @@ def _contrast(rows, *names):
 
 def _tables_of(verdicts):
     rows = {name: own for name in ROWS if len(own := verdicts[verdicts.row == name])}
+    control = next((name for name in _CONTROLS if name in rows), "equal")
     unread = set(rows["base"].id[rows["base"].correct == 0])  # where the data would have had a look
 
     def line(name, own):
-        against = _shown(*difference(own, rows[_CONTROL])) if name != _CONTROL and _CONTROL in rows else ""
+        against = _shown(*difference(own, rows[control])) if name != control and control in rows else ""
         seeds = ", ".join(f"{100 * score:.0f}" for score in own.groupby("seed").correct.mean())
         called = own[own.id.isin(unread)]["cropped" if own.holds.any() else "looked"].mean()
         return [
@@ -83,7 +85,7 @@ def _tables_of(verdicts):
         "image tokens",
         "accuracy",
         "by seed",
-        "against equal tokens (95%)",
+        f"against {_CONTROLS[control]} (95%)",
         "looked",
         "crop holds the answer",
     ]
