@@ -132,4 +132,5 @@ def main(
 
 
 if __name__ == "__main__":
-    cyclopts.run(main)
+    # So that `--models crop plain` works, and not only a repeated flag.
+    cyclopts.App(default_command=main, default_parameter=cyclopts.Parameter(consume_multiple=True))()
