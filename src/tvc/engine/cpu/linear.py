@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from numba import prange
 
-from tvc.engine.cpu.simd import LANES, TILE_ROWS, at, exp, kernel, load, splat, store, tile_product
+from tvc.engine.cpu.simd import LANES, TILE_ROWS, at, claim, exp, kernel, load, splat, store, tile_product
 
 # Inputs are taken in blocks of this size, so that a block stays in L2 while the panels pass by.
 _BLOCK_BYTES = 256 * 1024
 _PREFETCH_STEPS = 64
+_FEW_TOKENS = 16  # as in decoding, where there is nothing to help with
 _INT16_NORM = 32_700
 NO_STEPS = (np.empty(0, np.float32), np.empty(0, np.float32))
 
@@ -95,15 +96,38 @@ def gelu_in_place(vectors: np.ndarray) -> None:
 
 
 @kernel()
+def shares_a_thread(tokens: int, threads: int) -> int:
+    """Once its own columns are done, it helps with the next thread's: a shared machine slows one core more."""
+    return 2 if threads > 1 and tokens > _FEW_TOKENS else 1
+
+
+@kernel()
+def block_counters(threads: int) -> np.ndarray:
+    """A row for each thread's columns, whose first item counts the blocks of tokens that have been taken."""
+    return np.zeros((threads, LANES), np.intp)  # rows lie in different lines of the cache
+
+
+@kernel()
 def _multiply_columns(
-    x: np.ndarray, panels: np.ndarray, steps: Any, bias: np.ndarray, gated: bool, out: np.ndarray, first: int, last: int
+    x: np.ndarray,
+    panels: np.ndarray,
+    steps: Any,
+    bias: np.ndarray,
+    gated: bool,
+    out: np.ndarray,
+    first: int,
+    last: int,
+    taken: np.ndarray,
 ) -> None:
     (tokens, depth), (token_steps, output_steps) = x.shape, steps
     is_int16 = len(token_steps) > 0
     per_column = 2 if gated else 1
     block = max(1, _BLOCK_BYTES // (4 * depth * TILE_ROWS)) * TILE_ROWS
     sums = np.empty((TILE_ROWS, LANES), np.float32)
-    for block_start in range(0, tokens, block):
+    while True:
+        block_start = block * claim(at(taken, (0,)))
+        if block_start >= tokens:
+            return
         block_rows = min(block, tokens - block_start)
         tiles = -(-block_rows // TILE_ROWS)
         for panel in range(first * per_column, last * per_column):
@@ -141,16 +165,9 @@ def multiply(
 
     In int16, `steps` are what 1 stands for in each token, and in each output's weights.
     """
-    columns = out.shape[1] // LANES
+    columns, taken = out.shape[1] // LANES, block_counters(threads)
     for thread in prange(threads):
-        share = np.intp(thread)
-        _multiply_columns(
-            x,
-            panels,
-            (steps[0], steps[1]),
-            bias,
-            gated,
-            out,
-            share * columns // threads,
-            (share + 1) * columns // threads,
-        )
+        for turn in range(shares_a_thread(len(x), threads)):
+            share = (np.intp(thread) + turn) % threads
+            first, last = share * columns // threads, (share + 1) * columns // threads
+            _multiply_columns(x, panels, (steps[0], steps[1]), bias, gated, out, first, last, taken[share])

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from numba import prange
 
-from tvc.engine.cpu.linear import gelu, silu
+from tvc.engine.cpu.linear import block_counters, gelu, shares_a_thread, silu
 from tvc.engine.cpu.simd import (
     DOT_COLUMNS,
     DOT_ROWS,
     LANES,
     at,
+    claim,
     dot_product,
     kernel,
     lane_max,
@@ -73,11 +74,15 @@ def _multiply_panels(
     out: np.ndarray,
     first: int,
     last: int,
+    taken: np.ndarray,
 ) -> None:
     tokens, depth = x.shape
     block = max(1, _BLOCK_BYTES // (4 * depth * DOT_ROWS)) * DOT_ROWS
     sums = np.empty((DOT_ROWS, DOT_COLUMNS), np.float32)
-    for block_start in range(0, tokens, block):
+    while True:
+        block_start = block * claim(at(taken, (0,)))
+        if block_start >= tokens:
+            return
         block_rows = min(block, tokens - block_start)
         tiles = -(-block_rows // DOT_ROWS)
         for panel in range(first, last):
@@ -112,11 +117,12 @@ def multiply(
     x: np.ndarray, scales: np.ndarray, panels: np.ndarray, columns: np.ndarray, then: int, out: np.ndarray, threads: int
 ) -> None:
     """x @ W.T + bias, of [T, words]. In int8, a token's byte stands for scales[0] * byte + scales[1]."""
+    taken = block_counters(threads)
     for thread in prange(threads):
-        share = np.intp(thread)
-        _multiply_panels(
-            x, scales, panels, columns, then, out, share * len(panels) // threads, (share + 1) * len(panels) // threads
-        )
+        for turn in range(shares_a_thread(len(x), threads)):
+            share = (np.intp(thread) + turn) % threads
+            first, last = share * len(panels) // threads, (share + 1) * len(panels) // threads
+            _multiply_panels(x, scales, panels, columns, then, out, first, last, taken[share])
 
 
 @kernel()

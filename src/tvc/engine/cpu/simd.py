@@ -115,6 +115,14 @@ def store_bytes(_: Any, pointer: Any, value: Any) -> Emitter:
 
 
 @intrinsic
+def claim(_: Any, counter: Any) -> Emitter:
+    """The count at this address, which it raises by one. No two threads get the same."""
+    return counter.dtype(counter), lambda _c, builder, _s, args: builder.atomic_rmw(
+        "add", args[0], args[0].type.pointee(1), "monotonic"
+    )
+
+
+@intrinsic
 def splat(_: Any, scalar: Any) -> Emitter:
     return vector(types.float32), lambda _c, builder, _s, args: broadcast(builder, args[0])
 
