@@ -2,7 +2,7 @@
 
 import pytest
 from files import HOSTILE
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from oracle import noise_image
 from PIL import Image
@@ -19,6 +19,7 @@ def text_ids(context):
 
 
 @given(texts, st.sampled_from(["move", "append", "turn"]), st.sampled_from([None, "describe", "<image>{question}"]))
+@example(" ", "move", None)
 def test_text_never_becomes_a_control_token(model, text, place, prompt):
     tokenizer = model.family.chat.tokenizer
 

@@ -187,7 +187,7 @@ class Renderer:
         history = [replace(turn, images=0) for turn in self.problem.history]
         return type(self)(
             self.family,
-            Problem(self.problem.question or "?", None, history),
+            Problem(self.problem.question if self.problem.question.strip() else "?", None, history),
             self.options,
             self.wording,
             bool(self._tools),
