@@ -24,9 +24,9 @@ demo: $(PRODUCT)
 	@echo "Now it also gets three crops of where it was reading, each given as left/top/right/bottom:"
 	$(DEMO) --policy zoom
 
-# Threads that spin while they wait would starve the other process.
+# Each of the two processes has a core, and threads that spin while they wait would starve the other.
 test: install
-	OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q -n 2 --dist loadfile
 
 test-gpu: install
 	TVC_TEST_GPU=1 $(BIN)/pytest -q tests/engine/test_cuda_path.py tests/engine/test_gpu_jobs.py

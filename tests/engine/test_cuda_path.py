@@ -51,7 +51,7 @@ def start(monkeypatch):
 @pytest.mark.families(*(() if ON_GPU else ("idefics3", "qwen3_vl", "gemma3", "qwen3_5")))
 def test_logits_equal_transformers_through_prefill_decoding_and_a_look(start, folder, oracle, eager, logits_seen):
     model = start(folder)
-    images = [[noise_image(0, (60, 90))], [], [noise_image(1, (90, 60))] * 2]
+    images = [[noise_image(0, (40, 90))], [], [noise_image(1, (90, 40))] * 2]
     traces = model.ask_many(
         [(shown, QUESTION) for shown in images], policy="when=every:3,place=move,pool=2,max_looks=1", max_new_tokens=8
     )

@@ -1,5 +1,7 @@
 """bfloat16, int16 and int8 on a CPU: close to float32, and the same to the bit however requests are batched."""
 
+from copy import deepcopy
+
 import pytest
 import torch
 from oracle import noise_image
@@ -96,3 +98,16 @@ def test_training_a_bfloat16_checkpoint_shares_the_engines_tower_and_follows_flo
     assert layers and tvc.load(tmp_path / "auto").identity["dtype"] == "bfloat16"
     assert 0 < abs(narrow["first_loss"] - exact["first_loss"]) < 0.05 * exact["first_loss"]
     assert narrow["last_loss"] < narrow["first_loss"]
+
+
+@pytest.mark.parametrize("precision", ["float32", "int16", "bfloat16"])
+@pytest.mark.parametrize("tokens", [1, 17, 400])
+def test_a_product_is_the_same_to_the_bit_however_many_threads_share_it(precision, tokens):
+    torch.manual_seed(0)
+    layer, x = torch.nn.Linear(1024, 160).requires_grad_(False), torch.randn(tokens, 1024)
+    found = []
+    for threads in (1, 2, 3):
+        (own := CpuKernels(precision))._threads = threads
+        found.append(torch.from_numpy(own.projection([deepcopy(layer)])(x.numpy())))
+    assert all(torch.equal(each, found[0]) for each in found)
+    torch.testing.assert_close(found[0], layer(x), atol=0.02, rtol=0)
