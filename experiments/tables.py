@@ -24,7 +24,11 @@ _CONTRASTS = [
 
 
 def read(folder):
-    frames = [pd.read_csv(file).assign(seed=file.stem.rpartition("-")[2]) for file in sorted(folder.glob("*.csv"))]
+    names = {"id": str, "cluster": str}  # or they would be numbers in one file and text in another
+    frames = [
+        pd.read_csv(file, dtype=names).assign(seed=file.stem.rpartition("-")[2])
+        for file in sorted(folder.glob("*.csv"))
+    ]
     return pd.concat(frames)
 
 
