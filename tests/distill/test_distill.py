@@ -1,6 +1,7 @@
 import base64
 import errno
 import json
+import logging
 import re
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from unittest.mock import Mock
 
 import pytest
 from files import lines, strokes, write_problems
@@ -308,4 +310,23 @@ def test_the_first_interrupt_says_what_it_waits_for_and_the_second_exits(server,
         assert any("Waiting for 1 calls" in line for line in job.stderr)
         job.send_signal(signal.SIGINT)
         assert (job.wait(20), "Traceback" in job.stderr.read()) == (1, False)
+    released.set()
+
+
+def test_a_second_interrupt_leaves_the_calls_however_soon_it_comes(monkeypatch):
+    started, released, finished = threading.Event(), threading.Event(), []
+
+    def work(_):
+        started.set()
+        finished.append(released.wait(10))
+
+    def items():
+        yield 1
+        started.wait()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(logging.getLogger("tvc"), "warning", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        endpoint.Endpoint("teacher", "http://127.0.0.1:1/v1", "any").each(work, items(), 1)
+    assert not finished
     released.set()

@@ -16,6 +16,7 @@ from tvc.engine.remote.dialect import UNRESTRICTED
 MAX_CONCURRENCY = 512
 # This many calls in a row that fail after all their attempts mean that the fault is not in the rows.
 _FAILURES_IN_A_ROW = 16
+_WAKE_S = 0.2  # Python misses a Ctrl-C that comes just as a wait begins, until that wait ends
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,13 @@ def check_endpoint(role: str, url: str | None, model: str | None) -> None:
         raise InputError(f"A {role} needs both --{role} URL and --{role}-model NAME; give both or neither.")
     if url and not url.startswith(("http://", "https://")):
         raise InputError(f"--{role} is not a URL; give one such as http://localhost:8000/v1.")
+
+
+def _wait_for_all_but(count: int, running: set[Future[None]]) -> None:
+    while len(running) > count:
+        for future in wait(running, _WAKE_S, FIRST_COMPLETED).done:
+            running.remove(future)
+            future.result()
 
 
 class _Stopped(Exception):
@@ -86,26 +94,26 @@ class Endpoint:
                 raise
 
         running: set[Future[None]] = set()
-        # On the way out, calls under way are already paid for, so they finish and are stored.
-        with ThreadPoolExecutor(concurrency) as pool:
-            try:
-                for item in items:
-                    if len(running) >= 2 * concurrency:
-                        done, running = wait(running, return_when=FIRST_COMPLETED)
-                        for future in done:
-                            future.result()
-                    if self.stopped:
-                        break
-                    running.add(pool.submit(guarded, item))
-                for future in running:
-                    future.result()
-            except BaseException as error:
-                self.stop(first_line(error))
-                if isinstance(error, KeyboardInterrupt) and (count := sum(future.running() for future in running)):
-                    logging.getLogger("tvc").warning(
-                        "Waiting for %d calls that are paid for. Press Ctrl-C again to leave them.", count
-                    )
-                raise
+        pool = ThreadPoolExecutor(concurrency)  # not in `with`, which would wait after a second Ctrl-C too
+        try:
+            for item in items:
+                _wait_for_all_but(2 * concurrency - 1, running)
+                if self.stopped:
+                    break
+                running.add(pool.submit(guarded, item))
+            _wait_for_all_but(0, running)
+        except BaseException as error:
+            self.stop(first_line(error))
+            # Calls under way are already paid for, so they finish and are stored.
+            if isinstance(error, KeyboardInterrupt) and (count := sum(future.running() for future in running)):
+                logging.getLogger("tvc").warning(
+                    "Waiting for %d calls that are paid for. Press Ctrl-C again to leave them.", count
+                )
+            while wait(running, _WAKE_S).not_done:
+                pass
+            pool.shutdown()
+            raise
+        pool.shutdown()
 
     def _count_call(self) -> None:
         with self._lock:
