@@ -14,7 +14,7 @@ import tvc
 from tvc.engine import devices
 from tvc.engine.cpu import kernels
 from tvc.engine.cpu.kernels import CpuKernels
-from tvc.engine.cpu.tower import FusedLayer, can_fuse
+from tvc.engine.cpu.tower import FusedLayer, InPlaceGelu
 from tvc.train import train
 
 
@@ -24,19 +24,29 @@ def _narrow(monkeypatch):
     monkeypatch.setattr(devices, "has_narrow_instructions", lambda: True)
 
 
-@pytest.mark.parametrize(("int8", "tolerance"), [(False, 0.006), (True, 0.02)])
-@pytest.mark.parametrize(("heads", "patches"), [(2, 64), (4, 81), (9, 7)])
+@pytest.mark.parametrize(
+    ("precision", "int8", "tolerance"),
+    [
+        ("float32", False, 1e-5),
+        ("int16", False, 0.002),
+        ("int16", True, 0.06),
+        ("bfloat16", False, 0.018),
+        ("bfloat16", True, 0.06),
+    ],
+)
+@pytest.mark.parametrize(("heads", "patches"), [(2, 64), (4, 209), (9, 7)])
 @pytest.mark.parametrize(
     "kinds", [(Idefics3EncoderLayer, Idefics3VisionConfig), (SiglipEncoderLayer, SiglipVisionConfig)]
 )
-def test_a_fused_layer_of_the_tower_is_close_to_the_float32_one(kinds, heads, patches, int8, tolerance):
+def test_a_fused_layer_of_the_tower_is_close_to_the_float32_one(kinds, heads, patches, precision, int8, tolerance):
     torch.manual_seed(0)
     config = kinds[1](hidden_size=288, intermediate_size=100, num_attention_heads=heads, attn_implementation="eager")
     layer, hidden = kinds[0](config).requires_grad_(False), torch.randn(2, patches, 288)
     layer.self_attn.q_proj.weight *= 8  # or attention would be nearly even
     expected = layer(hidden, None) - hidden
-    assert can_fuse(layer)
-    assert (FusedLayer(layer, int8, 2)(hidden.clone()) - hidden - expected).norm() < 3 * tolerance * expected.norm()
+    CpuKernels(precision, int8).adopt(layers := torch.nn.ModuleList([layer]))
+    assert type(layers[0]) is FusedLayer
+    assert (layers[0](hidden.clone()) - hidden - expected).norm() < tolerance * expected.norm()
 
 
 @pytest.mark.parametrize("name", ["idefics3", "qwen3_vl", "gemma3"])
@@ -67,7 +77,19 @@ def test_logits_do_not_depend_on_the_batch_by_one_bit(tmp_path, logits_seen, dty
 def test_a_cpu_without_the_instructions_computes_in_float32(tmp_path, monkeypatch):
     monkeypatch.setattr(devices, "has_narrow_instructions", lambda: False)
     assert tvc.load(save_idefics3(tmp_path, torch.bfloat16)).identity["dtype"] == "float32"
+    monkeypatch.setattr(devices, "has_byte_products", lambda: False)
     assert tvc.load(tmp_path, dtype="int8").identity["dtype"] == "int16"
+
+
+@pytest.mark.parametrize("narrow", [False, True])
+def test_an_int8_tower_stays_close_beside_either_precision(tmp_path, logits_seen, monkeypatch, narrow):
+    monkeypatch.setattr(devices, "has_narrow_instructions", lambda: narrow)
+    folder, logits = save_idefics3(tmp_path, torch.bfloat16, tower_width=32), {}
+    for dtype in ("float32", "int8", "bfloat16" if narrow else "int16"):
+        (model := tvc.load(folder, dtype=dtype)).ask(noise_image(0), "Why?", max_new_tokens=1)
+        logits[model.identity["dtype"]] = logits_seen.popitem()[1]
+    exact, int8, other = logits.values()
+    assert (int8 - exact).norm() < 0.05 * exact.norm() and not torch.equal(int8, other)
 
 
 @pytest.mark.families("idefics3", "qwen3_vl")
@@ -79,13 +101,20 @@ def test_int16_is_closer_to_float32_than_bfloat16_could_be(folder, model, logits
     assert 0 < (logits[1] - logits[0]).norm() < 2**-8 * logits[0].norm()
 
 
+@pytest.mark.parametrize(("precision", "tolerance"), [("int16", 2e-3), ("int8", 1e-2)])
 @pytest.mark.parametrize("row", [torch.ones(3071), torch.eye(3071)[5] * 1e9, torch.zeros(3071)])
-def test_no_sum_overflows_in_int16_even_of_a_row_with_itself(row):
+def test_no_sum_of_integers_overflows_even_of_a_row_with_itself(row, precision, tolerance):
     layer = torch.nn.Linear(len(row), 2, bias=False).requires_grad_(False)
     layer.weight.copy_(torch.stack([row, -row]))
     expected = layer(row[None])
-    found = CpuKernels("int16").projection([layer])(row[None].numpy())
-    torch.testing.assert_close(torch.from_numpy(found), expected, rtol=2e-3, atol=0)
+    found = CpuKernels(precision).projection([layer])(row[None].numpy())
+    torch.testing.assert_close(torch.from_numpy(found), expected, rtol=tolerance, atol=0)
+
+
+def test_gelu_is_torchs_own_to_rounding_at_any_size():
+    x = torch.cat([torch.linspace(-12, 12, 4090), torch.tensor([0, -300, 300, -1e30, 1e30, torch.nan])])
+    expected = torch.nn.functional.gelu(x.double(), approximate="tanh").float()
+    torch.testing.assert_close(InPlaceGelu()(x), expected, rtol=1e-6, atol=1e-7, equal_nan=True)
 
 
 def test_training_a_bfloat16_checkpoint_shares_the_engines_tower_and_follows_float32s_loss(tmp_path, monkeypatch):
@@ -100,7 +129,7 @@ def test_training_a_bfloat16_checkpoint_shares_the_engines_tower_and_follows_flo
     assert narrow["last_loss"] < narrow["first_loss"]
 
 
-@pytest.mark.parametrize("precision", ["float32", "int16", "bfloat16"])
+@pytest.mark.parametrize("precision", ["float32", "int16", "bfloat16", "int8"])
 @pytest.mark.parametrize("tokens", [1, 17, 400])
 def test_a_product_is_the_same_to_the_bit_however_many_threads_share_it(precision, tokens):
     torch.manual_seed(0)
@@ -110,4 +139,4 @@ def test_a_product_is_the_same_to_the_bit_however_many_threads_share_it(precisio
         (own := CpuKernels(precision))._threads = threads
         found.append(torch.from_numpy(own.projection([deepcopy(layer)])(x.numpy())))
     assert all(torch.equal(each, found[0]) for each in found)
-    torch.testing.assert_close(found[0], layer(x), atol=0.02, rtol=0)
+    torch.testing.assert_close(found[0], layer(x), atol=0.04, rtol=0)

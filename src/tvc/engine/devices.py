@@ -3,7 +3,7 @@
 import torch
 
 from tvc.core.errors import InputError
-from tvc.engine.cpu.host import has_narrow_instructions
+from tvc.engine.cpu.host import has_byte_products, has_narrow_instructions
 from tvc.models.family import Family
 
 
@@ -33,13 +33,15 @@ def settle_dtype(family: Family, device_type: str, name: str) -> str:
     """On a CPU `auto` is bfloat16 where both the checkpoint and the instructions are, and otherwise float32."""
     if name in ("int8", "int16") and device_type != "cpu":
         raise InputError(f"--dtype {name} is for a CPU; leave it out, or add --device cpu.")
-    if name == "int8" and not has_narrow_instructions():
-        return "int16"  # there it is as fast as int8 could be, and closer
+    if name == "int8" and not has_byte_products():
+        return "int16"
     if name != "auto" or device_type != "cpu":
         return name
     return "bfloat16" if family.config.dtype == torch.bfloat16 and has_narrow_instructions() else "float32"
 
 
 def cpu_precision(dtype: str) -> str:
-    """That of the products, for weights in `dtype`."""
+    """That of the products, for weights in `dtype`. With int8, that of all but the tower's."""
+    if dtype == "int8":
+        return "bfloat16" if has_narrow_instructions() else "int16"
     return dtype if dtype == "int16" or (dtype != "float16" and has_narrow_instructions()) else "float32"

@@ -33,7 +33,7 @@ def start_engine(family: Family, device: torch.device, options: ModelOptions) ->
         # The kernels widen narrow weights, which is exact.
         model = family.load_weights({"float32": "auto", "int16": "auto", "int8": "bfloat16"}.get(name, name))
         kernels, disk = cpu_kernels(family, model, name, keeps_features=options.feature_cache == "on")
-        precision, kernels.has_kernels = kernels.precision, options.decoder == "auto"
+        precision, kernels.has_kernels = kernels.tower_precision, options.decoder == "auto"
     engine = LocalEngine(
         family, model, kernels, options.max_batch, options.cache_tokens, options.speculate == "on", disk
     )
@@ -55,7 +55,7 @@ def cpu_kernels(family: Family, model: Any, dtype: str, keeps_features: bool) ->
 
     precision = cpu_precision(dtype)
     disk = FeatureStore(family, family.vision(model).encoder, f"{dtype} {precision}") if keeps_features else None
-    return CpuKernels(precision), disk
+    return CpuKernels(precision, int8_tower=dtype == "int8"), disk
 
 
 def cuda_kernels(family: Family, device: torch.device, dtype: torch.dtype, gpus: int, wanted: bool) -> Any:

@@ -8,21 +8,11 @@ A row is one query head of one token; the rows that share a KV head are multipli
 import numpy as np
 from numba import prange
 
-from tvc.engine.cpu.simd import (
-    LANES,
-    TILE_ROWS,
-    at,
-    exp,
-    kernel,
-    lane_max,
-    lane_sum,
-    load,
-    maximum,
-    splat,
-    store,
-    tile_product,
-)
+from tvc.engine.cpu.activations import softmax
+from tvc.engine.cpu.simd import LANES, at, kernel
+from tvc.engine.cpu.tiles import TILES, tile_product
 
+TILE_ROWS = TILES[np.float32].rows
 # Rows that take a page together, while it is in L1.
 BLOCK_ROWS = 4 * TILE_ROWS
 
@@ -47,23 +37,6 @@ def rotate_and_store(
             for feature in range(head_dim):
                 keys[head, page, feature, offset] = qkv[token, heads + head, feature]
                 values[head, page, offset, feature] = qkv[token, heads + kv_heads + head, feature]
-
-
-@kernel()
-def _softmax(scores: np.ndarray, row: int, visible: int, scale: float) -> float:
-    """Replace a row's scores by unnormalised weights, zero past `visible`, and return their sum."""
-    width = scores.shape[1]
-    for column in range(visible, width):
-        scores[row, column] = -np.inf
-    peaks = splat(-np.inf)
-    for column in range(0, width, LANES):
-        peaks = maximum(peaks, load(at(scores, (row, column))))
-    peak, total = splat(lane_max(peaks)), splat(0)
-    for column in range(0, width, LANES):
-        weights = exp((load(at(scores, (row, column))) - peak) * splat(scale))
-        store(at(scores, (row, column)), weights)
-        total = total + weights
-    return lane_sum(total)
 
 
 @kernel()
@@ -103,7 +76,9 @@ def _attend_block(
 
     totals = np.empty(rows, np.float32)
     for row in range(rows):
-        totals[row] = _softmax(scores, row, cached + (first_row + row) // group + 1, head_dim**-0.5)
+        totals[row] = softmax(
+            scores, row, cached + (first_row + row) // group + 1, pages * LANES, head_dim**-0.5, scores
+        )
 
     mixed = np.empty((rows, value_width), np.float32)
     for index in range(pages):

@@ -1,7 +1,7 @@
 """The vector instructions that the CPU's kernels are made of, as LLVM code.
 
 Four of them exist only with AVX-512's bfloat16 and int8 extensions. Elsewhere they are spelt out to the same result,
-which gains no speed, but lets any CPU test those kernels and measure their accuracy.
+which in bfloat16 gains no speed, but lets any CPU test those kernels and measure their accuracy.
 """
 
 from typing import Any
@@ -16,6 +16,9 @@ INT32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), LANES)
 INTS = ir.VectorType(INT32, LANES)
 HALVES = ir.VectorType(ir.IntType(16), LANES)
+_SHORTS = ir.VectorType(ir.IntType(16), 2 * LANES)
+_WIDENED = ir.VectorType(INT32, 2 * LANES)
+_BYTES = ir.VectorType(ir.IntType(8), 2 * LANES)
 _PAIRS = ir.VectorType(INT32, LANES // 2)
 
 
@@ -33,12 +36,15 @@ def fma(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     return call(builder, f"llvm.fmuladd.v{LANES}f32", FLOATS, left, right, addend)
 
 
+def _add_neighbours(builder: Any, values: Any) -> Any:
+    """32 lanes of int32 -> 16. After a product of int16, or their mere widening, LLVM makes `pmaddwd` of it."""
+    return builder.add(*(builder.shuffle_vector(values, values, INTS(list(range(at, 2 * LANES, 2)))) for at in (0, 1)))
+
+
 def add_int16_products(builder: Any, left: Any, right: Any, addend: Any) -> Any:
-    """Each lane is a word of two int16, whose products add up in int32. Written so that LLVM finds `pmaddwd`."""
-    halves, wide = (ir.VectorType(ir.IntType(bits), 2 * LANES) for bits in (16, 32))
-    products = builder.mul(*(builder.sext(builder.bitcast(each, halves), wide) for each in (left, right)))
-    even, odd = (builder.shuffle_vector(products, products, INTS(list(range(at, 2 * LANES, 2)))) for at in (0, 1))
-    return builder.bitcast(builder.add(builder.bitcast(addend, INTS), builder.add(even, odd)), FLOATS)
+    """Each lane is a word of two int16, whose products add up in int32."""
+    factors = (builder.sext(builder.bitcast(each, _SHORTS), _WIDENED) for each in (left, right))
+    return builder.add(addend, _add_neighbours(builder, builder.mul(*factors)))
 
 
 def load_vector(builder: Any, pointer: Any, kind: Any = FLOATS) -> Any:
@@ -85,15 +91,13 @@ def times_power_of_two(builder: Any, value: Any, power: Any) -> Any:
         return call(
             builder, "llvm.x86.avx512.mask.scalef.ps.512", FLOATS, value, power, value, everywhere, current_rounding
         )
-    return builder.fmul(value, power_of_two(builder, power))
-
-
-def power_of_two(builder: Any, power: Any) -> Any:
-    return builder.bitcast(builder.shl(builder.add(builder.fptosi(power, INTS), _ints(127)), _ints(23)), FLOATS)
+    exponent = builder.shl(builder.add(builder.fptosi(power, INTS), _ints(127)), _ints(23))
+    return builder.fmul(value, builder.bitcast(exponent, FLOATS))
 
 
 def add_bfloat16_products(builder: Any, left: Any, right: Any, addend: Any) -> Any:
     """Each lane is a word of two bfloat16, whose products add up in float32."""
+    left, right = builder.bitcast(left, INTS), builder.bitcast(right, INTS)
     if has_narrow_instructions():
         return call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", FLOATS, addend, left, right)
     for widen, operand in ((builder.and_, -0x10000), (builder.shl, 16)):
@@ -103,14 +107,17 @@ def add_bfloat16_products(builder: Any, left: Any, right: Any, addend: Any) -> A
 
 
 def add_int8_products(builder: Any, left: Any, right: Any, addend: Any) -> Any:
-    """Each lane is a word of four bytes, unsigned on the left, whose products add up in int32."""
+    """Each lane is a word of four bytes, unsigned on the left, whose products add up in int32. Two must fit int16."""
+    left, right = builder.bitcast(left, INTS), builder.bitcast(right, INTS)
     if has_narrow_instructions():
         return call(builder, "llvm.x86.avx512.vpdpbusd.512", INTS, addend, left, right)
-    pairs = ir.VectorType(ir.IntType(16), 2 * LANES)
-    left, right, byte = builder.bitcast(left, pairs), builder.bitcast(right, pairs), pairs([8] * pairs.count)
-    for high in ((left, right), (builder.shl(left, byte), builder.shl(right, byte))):
-        addend = add_int16_products(builder, builder.lshr(high[0], byte), builder.ashr(high[1], byte), addend)
-    return builder.bitcast(addend, INTS)
+    halves = []
+    for start in (0, LANES // 2):
+        lanes = _PAIRS(list(range(start, start + LANES // 2)))
+        factors = (builder.bitcast(builder.shuffle_vector(each, each, lanes), _BYTES) for each in (left, right))
+        halves.append(call(builder, "llvm.x86.avx2.pmadd.ub.sw", HALVES, *factors))
+    pairs = builder.shuffle_vector(*halves, _WIDENED(list(range(2 * LANES))))
+    return builder.add(addend, _add_neighbours(builder, builder.sext(pairs, _WIDENED)))
 
 
 def _ints(value: int) -> Any:
