@@ -3,7 +3,8 @@
 The type of its left side decides which: float32, int16, bfloat16 (held as uint16) or uint8.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -59,6 +60,17 @@ def _strided(matrix: Any) -> Any:
     return types.Tuple((matrix[0], types.intp))
 
 
+@contextmanager
+def _rolled_loop(builder: Any, count: Any) -> Iterator[Any]:
+    """Unrolled, a loop that nearly fills the registers would spill its sums to memory."""
+    with cgutils.for_range(builder, count) as loop:
+        yield loop
+        body = builder.block
+    hints = builder.module.add_metadata([body.name, builder.function.name])  # a node of its own, which names itself
+    hints.operands = (hints, builder.module.add_metadata(["llvm.loop.unroll.disable"]))
+    body.terminator.set_metadata("llvm.loop", hints)
+
+
 @intrinsic
 def tile_shape(_: Any, left: Any) -> Emitter:
     """(rows, columns, step) for this array's type, as constants."""
@@ -98,7 +110,7 @@ def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, 
                 for at, target in targets.items():
                     earlier = load_vector(builder, target)
                     builder.store(builder.fptosi(earlier, INTS) if tile.sums is INTS else earlier, sums[at])
-            with cgutils.for_range(builder, builder.udiv(depth, index(tile.step))) as loop:
+            with _rolled_loop(builder, builder.udiv(depth, index(tile.step))) as loop:
                 weights = {column: load_right(builder, place(rights, loop.index, column)) for column in columns}
                 for column in columns:
                     fetch_ahead(builder, place(ahead, loop.index, column))
