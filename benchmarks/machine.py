@@ -15,29 +15,37 @@ def _fastest(work):
     return min(times)
 
 
-def probe():
+def _product(outputs, inputs):
+    import torch
+
+    from tvc.engine.cpu.kernels import CpuKernels
+
+    layer = torch.nn.Linear(inputs, outputs, dtype=torch.bfloat16).requires_grad_(False)
+    return CpuKernels(usual_dtype()).projection([layer])
+
+
+def best_flops():
     """The best of torch and tvc's own kernel, in the race's precision, so that no slow library lowers the bar."""
+    import torch
+
+    square, own = torch.rand(768, 768), _product(768, 768)
+    narrow = square.to(getattr(torch, usual_dtype()))
+    return 2 * 768**3 / min(_fastest(lambda: narrow @ narrow), _fastest(lambda: own(square.numpy())))
+
+
+def probe():
     import numpy as np
     import torch
     from transformers import AutoConfig
 
-    from tvc.engine.cpu.kernels import CpuKernels
-
-    def product(outputs, inputs):
-        return CpuKernels(usual_dtype()).projection(
-            [torch.nn.Linear(inputs, outputs, dtype=torch.bfloat16).requires_grad_(False)]
-        )
-
-    square, large, own, wide = torch.rand(768, 768), torch.ones(2**27), product(768, 768), product(2**17, 2048)
-    row = np.ones((1, 2048), np.float32)
-    narrow = square.to(getattr(torch, usual_dtype()))
+    large, wide, row = torch.ones(2**27), _product(2**17, 2048), np.ones((1, 2048), np.float32)
     config = AutoConfig.from_pretrained(SMOLVLM)
     text, vision = config.text_config, config.vision_config
     patches, width = (vision.image_size // vision.patch_size) ** 2, vision.hidden_size
     kv_width = text.num_key_value_heads * text.head_dim
     tower_layer = width * (4 * width + 2 * vision.intermediate_size + 2 * patches)
     return {
-        "flops": 2 * 768**3 / min(_fastest(lambda: narrow @ narrow), _fastest(lambda: own(square.numpy()))),
+        "flops": best_flops(),
         "bandwidth": 2**29 / min(_fastest(large.sum), _fastest(lambda: wide(row))),
         "tile_flop": 2 * patches * vision.num_hidden_layers * tower_layer,
         "body_weights": text.num_hidden_layers

@@ -42,7 +42,7 @@ class Row(NamedTuple):
 
     def cells(self):
         def shown(seconds):
-            return "" if not seconds else f"{self.tokens / seconds:,.1f} tok/s" if self.tokens else f"{seconds:.1f} s"
+            return "" if not seconds else f"{self.tokens / seconds:,.1f} tok/s" if self.tokens else f"{seconds:.3g} s"
 
         lead = f"{self.theirs / self.ours:.2f}×" if self.theirs else ""
         over = f"{self.ours / self.floor:.2f}×" if self.floor else ""

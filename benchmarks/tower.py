@@ -1,42 +1,45 @@
-"""The vision tower on one tile, beside `transformers`' own and the floor."""
+"""The vision tower on one tile, beside `transformers`' own and the floor.
+
+They take turns in one process, and each one's best turn counts: a shared machine is quiet only for moments.
+"""
 
 import time
+from functools import partial
 
-from machine import job_floor
+from machine import best_flops, limits
 from shared import SMOLVLM, Row, draw_chart, run_contestant, serve_contestants, usual_dtype
 
-_TILES = 8
+_TURNS = 16
 
 
-def _seconds(encode):
-    encode(_TILES)  # warms up
-    start = time.perf_counter()
-    for tile in range(_TILES):
-        encode(tile)
-    return time.perf_counter() - start
+def best_seconds(dtypes):
+    import torch
+    from transformers import AutoModelForImageTextToText
 
-
-def ours():
     import tvc
     from tvc.core.context import View
     from tvc.core.images import load_picture
 
-    engine = tvc.load(SMOLVLM, device="cpu", feature_cache="off").engine
-    views = [View(load_picture(draw_chart(seed)[0]), 64) for seed in range(_TILES + 1)]
-    return _seconds(lambda tile: engine.cells(views[tile]))
-
-
-def theirs(dtype):
-    import torch
-    from transformers import AutoModelForImageTextToText
-
-    model = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=dtype).model.requires_grad_(False)
-    return _seconds(lambda _: model.get_image_features(torch.rand(1, 1, 3, 512, 512)))
+    stock = AutoModelForImageTextToText.from_pretrained(SMOLVLM, dtype=usual_dtype()).model.requires_grad_(False)
+    load = partial(tvc.load, SMOLVLM, device="cpu", feature_cache="off")
+    encoders = {dtype: load(dtype=dtype).engine.cells for dtype in dtypes}
+    encoders["transformers"] = lambda _: stock.get_image_features(torch.rand(1, 1, 3, 512, 512))
+    times, rates = {name: [] for name in encoders}, []
+    for turn in range(_TURNS):
+        for name, encode in encoders.items():
+            view, start = View(load_picture(draw_chart(turn)[0]), 64), time.perf_counter()
+            encode(view)
+            times[name].append(time.perf_counter() - start)
+        rates.append(best_flops())
+    return {name: min(each) for name, each in times.items()}, max(rates)
 
 
 def rows():
-    own, peer = run_contestant(__file__, "ours"), run_contestant(__file__, "theirs", dtype=usual_dtype())
-    yield Row(f"the tower, {_TILES} tiles", own["result"], "transformers", peer["result"], job_floor(_TILES, 0, 0))
+    dtypes = (usual_dtype(), "int16", "int8")
+    seconds, flops = run_contestant(__file__, "best_seconds", dtypes=dtypes)["result"]
+    for dtype in dtypes:
+        floor = limits()["tile_flop"] / flops if dtype == usual_dtype() else None
+        yield Row(f"one tile in {dtype}", seconds[dtype], "transformers", seconds["transformers"], floor)
 
 
 if __name__ == "__main__":
