@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from functools import cache, partial
@@ -27,6 +28,13 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture],
 )
 settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def quick_collections():
+    """Training collects garbage, which takes a second if it must visit every library's objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)
