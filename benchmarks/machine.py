@@ -1,9 +1,10 @@
 """The CPU's limits, and the least time that SmolVLM's work can take within them."""
 
 import time
-from functools import cache
 
 from shared import SMOLVLM, run_contestant, serve_contestants, usual_dtype
+
+_PROBES = []
 
 
 def _fastest(work):
@@ -56,9 +57,15 @@ def probe():
     }
 
 
-@cache
+def probe_again():
+    _PROBES.append(run_contestant(__file__, "probe")["result"])
+    return _PROBES[-1]
+
+
 def limits():
-    return run_contestant(__file__, "probe")["result"]
+    """The best that any probe has seen: a busy moment would put the floor above a job's time."""
+    probes = _PROBES or [probe_again()]
+    return {name: max(each[name] for each in probes) for name in probes[0]}
 
 
 def job_floor(tiles, tokens, sampled):

@@ -42,8 +42,7 @@ def compare(*only: Job, charts: int = 16, first_seed: int = 100):
     }
 
     def rows(name):
-        machine.limits.cache_clear()  # a shared machine's speed drifts, and each job's floor must follow
-        limits = machine.limits()
+        limits = machine.probe_again()  # a shared machine's speed drifts
         print(f"{name}: {limits['flops'] / 1e9:.0f} GFLOPS, {limits['bandwidth'] / 1e9:.1f} GB/s.", flush=True)
         return measures[name]()
 

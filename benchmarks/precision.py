@@ -1,6 +1,6 @@
 """What a narrow precision costs: the same questions in each, paired with float32. It resumes.
 
-A CPU without the instructions spells them out, so this takes any CPU, and says nothing of speed.
+A CPU without bfloat16's instructions spells them out, so this takes any CPU, and says nothing of speed.
 """
 
 from pathlib import Path
@@ -12,6 +12,7 @@ from shared import SMOLVLM, print_table
 
 import tvc
 from tvc.engine import devices
+from tvc.engine.cpu.host import has_narrow_instructions
 from tvc.evaluate import evaluate
 from tvc.grading.statistics import estimate_difference
 
@@ -20,7 +21,7 @@ _ASKING = {"prompt": "{question}\nGive a very brief answer.", "max_new_tokens": 
 
 def _answers(dtype, problems, limit, out):
     """A table of the results of all `problems`."""
-    with patch.object(devices, "has_narrow_instructions", lambda: dtype != "float32"):
+    with patch.object(devices, "has_narrow_instructions", lambda: dtype == "bfloat16" or has_narrow_instructions()):
         model = tvc.load(SMOLVLM, device="cpu", dtype=dtype)
         tables = [
             evaluate(model, each, out / f"{dtype}-{number}", policies=["none"], limit=limit, **_ASKING).table()
