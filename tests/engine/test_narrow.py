@@ -129,9 +129,11 @@ def test_training_a_bfloat16_checkpoint_shares_the_engines_tower_and_follows_flo
     assert narrow["last_loss"] < narrow["first_loss"]
 
 
-@pytest.mark.parametrize("precision", ["float32", "int16", "bfloat16", "int8"])
+@pytest.mark.parametrize(
+    ("precision", "tolerance"), [("float32", 0.02), ("int16", 0.02), ("bfloat16", 0.02), ("int8", 0.04)]
+)
 @pytest.mark.parametrize("tokens", [1, 17, 400])
-def test_a_product_is_the_same_to_the_bit_however_many_threads_share_it(precision, tokens):
+def test_a_product_is_the_same_to_the_bit_however_many_threads_share_it(precision, tolerance, tokens):
     torch.manual_seed(0)
     layer, x = torch.nn.Linear(1024, 160).requires_grad_(False), torch.randn(tokens, 1024)
     found = []
@@ -139,4 +141,4 @@ def test_a_product_is_the_same_to_the_bit_however_many_threads_share_it(precisio
         (own := CpuKernels(precision))._threads = threads
         found.append(torch.from_numpy(own.projection([deepcopy(layer)])(x.numpy())))
     assert all(torch.equal(each, found[0]) for each in found)
-    torch.testing.assert_close(found[0], layer(x), atol=0.04, rtol=0)
+    torch.testing.assert_close(found[0], layer(x), atol=tolerance, rtol=0)
