@@ -27,7 +27,7 @@ from tvc.train import loss as chunked
 from tvc.train.batches import batches, deal
 from tvc.train.corpus import Entry
 from tvc.train.options import TrainOptions
-from tvc.train.products import through_onednn
+from tvc.train.products import speed_up_linears
 from tvc.train.run import train
 from tvc.train.sequences import as_trace, sequences
 from tvc.train.trainable import Pack, TrainableModel
@@ -185,18 +185,23 @@ def test_a_traces_text_stays_text_but_for_its_think_tags(qwen):
     assert [token for token in reply if len(token) > 6] == ["<think>", "</think>", "<|im_end|>"]
 
 
+@pytest.mark.parametrize("onednn", [False, True])
 @pytest.mark.parametrize("rows", [0, 1, 37])
-def test_onednn_gives_a_linear_layers_own_output_and_gradients(rows):
+def test_faster_linear_layers_give_the_same_output_and_add_up_the_same_gradients(rows, onednn, monkeypatch):
+    monkeypatch.setattr("tvc.train.products._PREFERS_ONEDNN", onednn)
     torch.manual_seed(0)
     layers = torch.nn.Sequential(torch.nn.Linear(24, 50), torch.nn.Tanh(), torch.nn.Linear(50, 7, bias=False))
     inputs = torch.randn(2, rows, 24, requires_grad=True)
 
     def results():
-        outputs = layers(inputs)
-        return outputs, *torch.autograd.grad(outputs.square().sum(), [inputs, *layers.parameters()])
+        layers.zero_grad()
+        inputs.grad = None
+        for scale in (1, 2):
+            (outputs := layers(scale * inputs)).square().sum().backward()
+        return outputs, inputs.grad, *(weight.grad for weight in layers.parameters())
 
     expected = results()
-    through_onednn(layers)
+    speed_up_linears(layers)
     torch.testing.assert_close(results(), expected, rtol=1e-4, atol=1e-5)
 
 

@@ -2,9 +2,12 @@
 
 import ctypes
 import gc
+import mmap
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
+
+import psutil
 
 # glibc's parameters, and the values that it starts with or soon reaches by itself.
 _TRIM_THRESHOLD, _MMAP_THRESHOLD, _MMAP_MAX = -1, -3, -4
@@ -19,6 +22,7 @@ def keeping_freed_memory(wanted: bool) -> Iterator[None]:
     libc = ctypes.CDLL(None)
     libc.mallopt(_MMAP_MAX, 0)
     libc.mallopt(_TRIM_THRESHOLD, -1)
+    _prefer_huge_pages(libc, psutil.virtual_memory().available // 2)
     try:
         yield
     finally:
@@ -26,3 +30,11 @@ def keeping_freed_memory(wanted: bool) -> Iterator[None]:
             libc.mallopt(parameter, value)
         gc.collect()
         libc.malloc_trim(0)
+
+
+def _prefer_huge_pages(libc: ctypes.CDLL, size: int) -> None:
+    """For the heap's next `size` bytes. They take no memory until they are used."""
+    libc.valloc.restype = ctypes.c_void_p
+    start = ctypes.c_void_p(libc.valloc(ctypes.c_size_t(size)))
+    libc.madvise(start, ctypes.c_size_t(size), mmap.MADV_HUGEPAGE)
+    libc.free(start)

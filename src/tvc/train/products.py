@@ -1,12 +1,15 @@
-"""float32 matrix products on a CPU through oneDNN. torch gives them to MKL, which is 10 to 35% slower on AMD."""
+"""float32 matrix products on a CPU: by the faster library, and with no copy of a weight's gradient."""
 
 from functools import partial
 from typing import Any
 
 import torch
 
+# torch's own choice is MKL. On AMD that leaves AVX-512 unused, but with AVX2 alone it is a tenth faster than oneDNN.
+_PREFERS_ONEDNN = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
-def through_onednn(modules: torch.nn.Module) -> None:
+
+def speed_up_linears(modules: torch.nn.Module) -> None:
     for module in modules.modules():
         if type(module).forward is torch.nn.Linear.forward:
             module.forward = partial(_forward, module)
@@ -14,7 +17,7 @@ def through_onednn(modules: torch.nn.Module) -> None:
 
 def product(left: torch.Tensor, right: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
     """left @ right.T + bias, on any device. No gradient flows through it."""
-    if left.is_cpu and left.dtype == torch.float32 and left.numel() and torch.backends.mkldnn.is_available():
+    if _PREFERS_ONEDNN and left.is_cpu and left.dtype == torch.float32 and left.numel():
         return torch.ops.mkldnn._linear_pointwise(left, right, bias, "none", [], "")
     return torch.nn.functional.linear(left, right, bias)
 
@@ -27,14 +30,17 @@ def _forward(layer: Any, inputs: torch.Tensor) -> torch.Tensor:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
-        ctx.save_for_backward(inputs, weight)
+        ctx.save_for_backward(inputs)
+        ctx.weight = weight
         return product(inputs, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *received: torch.Tensor) -> Any:
-        (inputs, weight), (gradient,), wanted = ctx.saved_tensors, received, ctx.needs_input_grad
+        (inputs,), weight, (gradient,), wanted = ctx.saved_tensors, ctx.weight, received, ctx.needs_input_grad
+        if adds_in_place := wanted[1] and weight.grad is not None:
+            weight.grad.addmm_(gradient.T, inputs)
         return (
             product(gradient, weight.T) if wanted[0] else None,
-            gradient.T @ inputs if wanted[1] else None,  # oneDNN would first copy both, transposed
+            gradient.T @ inputs if wanted[1] and not adds_in_place else None,
             gradient.sum(0) if wanted[2] else None,
         )

@@ -36,7 +36,7 @@ from tvc.train.heap import keeping_freed_memory
 from tvc.train.history import History
 from tvc.train.loop import Diverged, Loop, Stopped, signals_noted
 from tvc.train.options import TrainOptions, given_settings
-from tvc.train.products import through_onednn
+from tvc.train.products import speed_up_linears
 from tvc.train.storage import SCRATCH, open_folder, prepare, publish
 from tvc.train.summary import announce, summarise
 from tvc.train.trainable import TrainableModel
@@ -174,7 +174,7 @@ def _learn(
     dtype = getattr(torch, plan.dtype)
     encoder = FrozenEncoder(family, model, accelerator.device, plan)
     if accelerator.device.type == "cpu" and dtype == torch.float32:
-        through_onednn(model)
+        speed_up_linears(model)
     folder = history.folder / SCRATCH / "encoded"
     images = EncodedImages(encoder, folder, cache_bytes // accelerator.num_processes)
     trainer = Trainer(accelerator, family, TrainableModel(family, model), images, corpus, plan, dtype)
