@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 
 from machine import job_floor
-from shared import BRIDGE, DESCRIBE, SMOLVLM, Row, draw_chart, run_contestant, run_tvc, serve_contestants, usual_dtype
+from shared import BRIDGE, DESCRIBE, SMOLVLM, Row, draw_chart, entry, run_tvc, serve_contestants, tvc_entry, usual_dtype
+from turns import take_turns
 
 
 def script(path, dtype, tokens, cut):
@@ -45,13 +46,14 @@ def rows(first_seed):
         with tempfile.TemporaryDirectory() as scratch:
             draw_chart(first_seed)[0].save(path := Path(scratch, "chart.png"))
             flags = f"--device cpu --max-image-tokens 64 --policy {policy} --max-new-tokens {tokens} --json"
-            ours = run_tvc("ask", path, DESCRIBE, "--model", SMOLVLM, *flags.split())
-            reply = json.loads(ours["output"])
+            words = ["ask", path, DESCRIBE, "--model", SMOLVLM, *flags.split()]
+            reply = json.loads(run_tvc(*words)["output"])
             cut = next((look["token_index"] for look in reply["looks"]), None)
-            theirs = run_contestant(__file__, "script", path=str(path), dtype=usual_dtype(), tokens=tokens, cut=cut)
+            peer = entry(__file__, "script", path=str(path), dtype=usual_dtype(), tokens=tokens, cut=cut)
+            ours, theirs = take_turns(tvc_entry(*words), peer)
         work, written = ours["result"], f"{reply['usage']['completion_tokens']} / {len(theirs['result'])} tokens"
         floor, memory = job_floor(1, work["tokens"], work["sampled"]), f"{ours['peak_mib']} / {theirs['peak_mib']}"
-        yield Row(f"ask, {title}", ours["process_s"], "transformers", theirs["process_s"], floor, written, memory)
+        yield Row(f"ask, {title}", ours["seconds"], "transformers", theirs["seconds"], floor, written, memory)
 
 
 if __name__ == "__main__":

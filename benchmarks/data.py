@@ -29,7 +29,7 @@ def distill(*, count: int = 1000, samples: int = 8):
         run_tvc("synth", "--count", count, "--out", Path(scratch, "drawn"))
         teacher = ["--teacher", server.url, "--teacher-model", "instant", "--samples", samples]
         run = run_tvc("distill", Path(scratch, "drawn"), *teacher, "--out", Path(scratch, "run"), "--json")
-    calls, seconds = json.loads(run["output"])["calls"], run["process_s"]
+    calls, seconds = json.loads(run["output"])["calls"], run["seconds"]
     print_table(
         ["calls", "seconds", "calls a second", "peak MiB"], [(calls, seconds, calls / seconds, run["peak_mib"])]
     )
@@ -51,7 +51,7 @@ def curate(*, count: int = 200_000, images: int = 2000, texts: tuple[Path, ...] 
         options = ["--model", SMOLVLM, "--out", Path(scratch, "out"), "--json"]
         run = run_tvc("curate", drawn / "many.jsonl", *options)
     characters, kept = sum(map(len, responses)) // len(responses), json.loads(run["output"])["kept"]
-    row = (count, characters, kept, run["process_s"], run["peak_mib"])
+    row = (count, characters, kept, run["seconds"], run["peak_mib"])
     print_table(["traces", "mean characters", "kept", "seconds", "peak MiB"], [row])
 
 

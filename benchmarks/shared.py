@@ -5,10 +5,8 @@ import os
 import random
 import re
 import shlex
-import subprocess
 import sys
 import tempfile
-import time
 from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
@@ -16,6 +14,7 @@ from typing import NamedTuple
 from PIL import Image, ImageDraw, ImageFont
 from rich.console import Console
 from rich.table import Table
+from turns import take_turns
 
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 DESCRIBE = "Describe the image in detail."
@@ -24,7 +23,8 @@ BRIDGE = "\nLet me see the image again:"
 # The command that starts the Python in which vLLM is installed, with any settings that it needs.
 PEER_PYTHON = shlex.split(os.environ.get("PEER_PYTHON", ""))
 # Every process starts with no image's features on disk. A child's folder lies in its parent's, and goes with it.
-_COLD_CACHE = tempfile.TemporaryDirectory(dir=os.environ.get("TVC_CACHE"))
+Path(_PARENT := os.environ.get("TVC_CACHE") or tempfile.gettempdir()).mkdir(parents=True, exist_ok=True)
+_COLD_CACHE = tempfile.TemporaryDirectory(dir=_PARENT)
 os.environ["TVC_CACHE"] = _COLD_CACHE.name
 
 
@@ -80,15 +80,21 @@ def one_tile_model():
         yield name
 
 
-def run_contestant(script, name, python=(sys.executable,), **settings):
-    """The `result` of the script's function `name` in a fresh process, with that process's output, time and memory."""
-    start, command = time.perf_counter(), [*python, script, "--contestant", name, json.dumps(settings)]
-    *output, last = subprocess.check_output(command, text=True).splitlines()
-    return json.loads(last) | {"process_s": time.perf_counter() - start, "output": "\n".join(output)}
+def entry(script, name, python=(sys.executable,), **settings):
+    """The command that calls the script's function `name`, and reports its `result` and its memory."""
+    return [*python, script, "--contestant", name, json.dumps(settings)]
+
+
+def tvc_entry(*words):
+    return entry(__file__, "command_line", words=list(map(str, words)))
+
+
+def run_contestant(script, name, **settings):
+    return take_turns(entry(script, name, **settings))[0]
 
 
 def run_tvc(*words):
-    return run_contestant(__file__, "command_line", words=list(map(str, words)))
+    return take_turns(tvc_entry(*words))[0]
 
 
 def work_of(engine):

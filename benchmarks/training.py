@@ -9,7 +9,8 @@ import tempfile
 from pathlib import Path
 
 from machine import job_floor
-from shared import BRIDGE, SMOLVLM, Row, run_contestant, run_tvc, serve_contestants, usual_dtype
+from shared import BRIDGE, SMOLVLM, Row, entry, run_tvc, serve_contestants, tvc_entry, usual_dtype
+from turns import take_turns
 
 _EPOCHS = 3
 
@@ -23,13 +24,15 @@ def rows(count):
             run_tvc("synth", *drawing, "--out", folder / "drawn")
             run_tvc("curate", folder / "drawn", "--out", folder / "data")
             flags = ["--recipe", "laptop", "--epochs", _EPOCHS, "--policy", policy, "--json"]
-            ours = run_tvc("train", folder / "data", "--out", folder / "ours", *flags)
-            theirs = run_contestant(__file__, "contestant", folder=name, looks=policy != "none", dtype=usual_dtype())
+            ours, theirs = take_turns(
+                tvc_entry("train", folder / "data", "--out", folder / "ours", *flags),
+                entry(__file__, "contestant", folder=name, looks=policy != "none", dtype=usual_dtype()),
+            )
             floor = _floor(folder, policy != "none")
         losses = f"first loss {json.loads(ours['output'])['first_loss']:.3f} / {theirs['result']:.3f}"
         memory = f"{ours['peak_mib']} / {theirs['peak_mib']}"
         job = f"train, {count} problems, {title}"
-        yield Row(job, ours["process_s"], f"Trainer, {usual_dtype()}", theirs["process_s"], floor, losses, memory)
+        yield Row(job, ours["seconds"], f"Trainer, {usual_dtype()}", theirs["seconds"], floor, losses, memory)
 
 
 def _floor(folder, looks):

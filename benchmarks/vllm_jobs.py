@@ -5,12 +5,12 @@ It is told where tvc's looks fell and how long each reply was, which costs it no
 """
 
 import json
-import time
 from contextlib import contextmanager
 from pathlib import Path
 
 from PIL import Image
 from shared import DESCRIBE, draw_chart, serve_contestants
+from turns import on_the_clock
 from vllm import LLM, SamplingParams
 
 
@@ -51,10 +51,9 @@ class Peer:
 
 @contextmanager
 def _timed(**settings):
-    peer, result = Peer(**settings), {}
-    start = time.perf_counter()
-    yield peer, result
-    result["seconds"] = time.perf_counter() - start
+    peer = Peer(**settings)
+    with on_the_clock() as result:
+        yield peer, result
     peer.engine.llm_engine.engine_core.shutdown()
 
 
