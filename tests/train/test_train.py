@@ -20,6 +20,7 @@ from tvc.core.problem import Turn
 from tvc.core.prompts import word
 from tvc.data.examples import Example, Revisit
 from tvc.engine import local
+from tvc.engine.cpu.training_attention import attend_causally
 from tvc.grading.key import AnswerKey
 from tvc.models.flat import flatten
 from tvc.models.renderer import Renderer
@@ -353,3 +354,14 @@ def test_a_question_that_already_holds_the_prompt_is_not_given_it_twice(qwen):
         sequences(qwen.family, each, (), options, TrainOptions().look_policy) for each in (worded, example())
     )
     assert first == second
+
+
+@pytest.mark.parametrize(("tokens", "heads", "kv_heads", "head_dim"), [(1, 2, 2, 16), (48, 3, 1, 16), (211, 6, 2, 48)])
+def test_the_attention_kernel_gives_torchs_output_and_gradients(tokens, heads, kv_heads, head_dim):
+    torch.manual_seed(0)
+    inputs = [torch.randn(count, tokens, head_dim, requires_grad=True) for count in (heads, kv_heads, kv_heads)]
+    stock = torch.nn.functional.scaled_dot_product_attention(*inputs, is_causal=True, scale=0.3, enable_gqa=True)
+    errors = torch.randn(tokens, heads, head_dim)
+    outputs = (attend_causally(*inputs, 0.3), stock.transpose(0, 1))
+    results = ([output, *torch.autograd.grad(output, inputs, errors)] for output in outputs)
+    torch.testing.assert_close(*results, rtol=1e-4, atol=2e-5)

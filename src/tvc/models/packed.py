@@ -23,6 +23,10 @@ class AttentionLayer(NamedTuple):
     window: int | None  # a token sees only so many before it
     sees_ahead: bool  # within an image, in a family whose cells do
 
+    def is_causal(self, tokens: int, blocks: Sequence[range]) -> bool:
+        """Whether each token of a sequence sees all before it, and none after."""
+        return not (blocks and self.sees_ahead) and tokens <= (self.window or tokens)
+
 
 class Mixer(Protocol):
     def attend(
@@ -82,7 +86,7 @@ def attend_one(
     """One sequence's attention, for its last tokens. The tokens within each of `blocks` all see one another."""
     queries, length, mask = query.shape[1], key.shape[1], None
     window, blocks = layer.window, blocks if layer.sees_ahead else ()
-    if blocks or queries < length or (window and window < length):
+    if queries < length or not layer.is_causal(length, blocks):
         indices = torch.arange(length, device=query.device)
         horizons = indices.clone()
         for block in blocks:

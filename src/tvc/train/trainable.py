@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from tvc.core.context import Context
 from tvc.core.images import Picture
+from tvc.engine.cpu.training_attention import attend_causally, fits_causal_kernel
 from tvc.models.family import Family, Grid
 from tvc.models.flat import flatten
 from tvc.models.packed import AttentionLayer, attend_one, open_to_mixers, run_packed
@@ -51,10 +52,18 @@ class Pack:
         self, layer: AttentionLayer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor
     ) -> torch.Tensor:
         each = zip(*(tensor.split(self._lengths, 1) for tensor in (query, key, value)), self._blocks, strict=True)
-        return torch.cat([attend_one(layer, *own) for own in each])
+        return torch.cat([_attend(layer, *own) for own in each])
 
     def recur(self, layer: Callable[[torch.Tensor, Any], torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
         return torch.cat([layer(own, None) for own in hidden.split(self._lengths, 1)], 1)
+
+
+def _attend(
+    layer: AttentionLayer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: Sequence[range]
+) -> torch.Tensor:
+    if fits_causal_kernel(value) and layer.is_causal(key.shape[1], blocks):
+        return attend_causally(query, key, value, layer.scale)
+    return attend_one(layer, query, key, value, blocks)
 
 
 class TrainableModel(torch.nn.Module):

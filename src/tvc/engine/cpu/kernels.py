@@ -1,5 +1,6 @@
 """The decoder's operations on a CPU."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -14,7 +15,7 @@ from transformers.activations import GELUTanh
 from tvc.engine.batch import Batch
 from tvc.engine.cpu.attention import BLOCK_ROWS, attend, rotate_and_store
 from tvc.engine.cpu.norms import norm_heads
-from tvc.engine.cpu.projections import PackedProjection, Slabs
+from tvc.engine.cpu.projections import PackedProjection, Slabs, aligned_bytes
 from tvc.engine.cpu.simd import LANES
 from tvc.engine.cpu.tower import FusedLayer, InPlaceGelu, PackedLinear, can_fuse
 from tvc.engine.kernels import Attention, AttentionShape, Transform
@@ -26,11 +27,12 @@ assert PAGE_TOKENS == LANES, "a page of keys is one vector wide"
 class CpuCache:
     def __init__(self, shape: AttentionShape, pages: int, threads: int) -> None:
         self._shape, self._threads = shape, threads
-        # Allocated by torch: NumPy asks for huge pages, which would make a nearly empty cache resident.
-        leading = (shape.kv_heads, pages)
+        # Page after page, so that a nearly empty cache touches few of the system's huge pages.
         value_width = -(-shape.head_dim // LANES) * LANES
-        self._keys = [torch.empty(*leading, shape.head_dim, LANES).numpy() for _ in range(shape.layers)]
-        self._values = [torch.empty(*leading, LANES, value_width).numpy() for _ in range(shape.layers)]
+        size = (pages, shape.layers, shape.kv_heads, shape.head_dim + value_width, LANES)
+        self._pages = aligned_bytes(4 * math.prod(size)).view(np.float32).reshape(size)
+        keys, values = np.split(self._pages.transpose(1, 2, 0, 3, 4), [shape.head_dim], 3)
+        self._keys, self._values = list(keys), list(values.reshape(*values.shape[:3], LANES, -1, copy=False))
 
     def attention(self, batch: Batch, cos: torch.Tensor, sin: torch.Tensor) -> Attention:
         shape, tokens = self._shape, len(batch.token_ids)
@@ -52,6 +54,9 @@ class CpuCache:
 
     def keys(self, layer: int, pages: torch.Tensor, length: int) -> torch.Tensor:
         return torch.from_numpy(self._keys[layer]).transpose(1, 2)[:, :, pages].flatten(2)[..., :length]
+
+    def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        self._pages[targets.numpy()] = self._pages[sources.numpy()]
 
     def _blocks(self, batch: Batch) -> np.ndarray:
         blocks, first_token = [], 0
@@ -80,14 +85,14 @@ class CpuKernels:
         self.precision, self._slabs = precision, Slabs()
         self.tower_precision = "int8" if int8_tower else precision
         wanted = torch.get_num_threads()
-        self._threads = min(wanted, numba.get_num_threads())
+        self.threads = min(wanted, numba.get_num_threads())
         torch.set_num_threads(wanted)  # Numba's pool, as it started, gave their shared OpenMP every core
 
     @contextmanager
     def active(self) -> Iterator[None]:
         # Numba and torch share OpenMP's threads, which are started anew whenever their number changes.
         before = numba.get_num_threads()
-        numba.set_num_threads(self._threads)
+        numba.set_num_threads(self.threads)
         try:
             yield
         finally:
@@ -96,26 +101,21 @@ class CpuKernels:
     def activations(self, tensor: torch.Tensor) -> np.ndarray:
         return tensor.numpy()
 
-    def projection(self, linears: Sequence[torch.nn.Linear], norm: Any = None, gated: bool = False) -> PackedProjection:
-        return PackedProjection(linears, norm, gated, self.precision, self._threads, self._slabs)
+    def projection(
+        self, linears: Sequence[torch.nn.Linear], norm: Any = None, gated: bool = False, precision: str = ""
+    ) -> PackedProjection:
+        return PackedProjection(linears, norm, gated, precision or self.precision, self.threads, self._slabs)
 
     def head_norm(self, weights: torch.Tensor, epsilon: float) -> Transform:
         scales = weights.float().numpy()
         return lambda qkv: norm_heads(qkv, scales, epsilon)
 
     def adopt(self, modules: torch.nn.Module) -> None:
-        pack = partial(
-            PackedProjection,
-            norm=None,
-            gated=False,
-            precision=self.tower_precision,
-            threads=self._threads,
-            slabs=self._slabs,
-        )
+        pack = partial(self.projection, precision=self.tower_precision)
         between = np.uint16 if self.precision == "bfloat16" else np.float32
         for name, module in list(modules.named_modules()):
             if can_fuse(module):
-                modules.set_submodule(name, FusedLayer(module, pack, between, self._threads))
+                modules.set_submodule(name, FusedLayer(module, pack, between, self.threads))
         for name, module in list(modules.named_modules()):
             if type(module) is torch.nn.Linear:
                 modules.set_submodule(name, PackedLinear(module, self.projection))
@@ -124,7 +124,7 @@ class CpuKernels:
         modules.float()
 
     def paged_cache(self, shape: AttentionShape, pages: int) -> CpuCache:
-        return CpuCache(shape, pages, self._threads)
+        return CpuCache(shape, pages, self.threads)
 
     def spare_bytes(self, config: Any) -> int:
         return psutil.virtual_memory().available // 2

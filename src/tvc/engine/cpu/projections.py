@@ -20,6 +20,11 @@ from tvc.engine.kernels import biases
 _SLAB_BYTES = 64 * 2**20
 
 
+def aligned_bytes(count: int) -> np.ndarray:
+    spacious = np.empty(count + mmap.PAGESIZE, np.uint8)
+    return spacious[-spacious.ctypes.data % mmap.PAGESIZE :][:count]
+
+
 class Slabs:
     """NumPy asks for huge pages, but only for a large array. Small matrices that share one are read faster."""
 
@@ -28,8 +33,7 @@ class Slabs:
 
     def hold(self, array: np.ndarray) -> np.ndarray:
         if array.nbytes > len(self._free):
-            slab = np.empty(max(array.nbytes + mmap.PAGESIZE, _SLAB_BYTES), np.uint8)
-            self._free = slab[-slab.ctypes.data % mmap.PAGESIZE :]
+            self._free = aligned_bytes(max(array.nbytes, _SLAB_BYTES))
         held, self._free = self._free[: array.nbytes].view(array.dtype), self._free[array.nbytes :]
         held[:] = array.ravel()
         return held.reshape(array.shape)

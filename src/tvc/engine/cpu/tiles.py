@@ -82,7 +82,7 @@ def tile_shape(_: Any, left: Any) -> Emitter:
 
 @intrinsic
 def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, prefetch: Any) -> Emitter:
-    """out[rows, columns] = left[rows, depth] @ right[depth, columns], added to `out` if `add`.
+    """out[rows, columns] = left[rows, depth] @ right[depth, columns], added to `out` if `add` (not for integers).
 
     Each matrix is (address, row stride in elements), and `shape` is (rows, depth). A row of `right` holds a word of
     features for each column; beside float32, it may hold bfloat16. `prefetch` is (address, elements to advance a
@@ -108,8 +108,7 @@ def tile_product(_: Any, out: Any, left: Any, right: Any, shape: Any, add: Any, 
             sums = {at: cgutils.alloca_once_value(builder, tile.sums(None)) for at in targets}
             with builder.if_then(args[4]):
                 for at, target in targets.items():
-                    earlier = load_vector(builder, target)
-                    builder.store(builder.fptosi(earlier, INTS) if tile.sums is INTS else earlier, sums[at])
+                    builder.store(load_vector(builder, target, tile.sums), sums[at])
             with _rolled_loop(builder, builder.udiv(depth, index(tile.step))) as loop:
                 weights = {column: load_right(builder, place(rights, loop.index, column)) for column in columns}
                 for column in columns:
