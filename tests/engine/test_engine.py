@@ -32,11 +32,25 @@ def test_best_of_eight_takes_one_encoder_pass_and_one_prefill(fresh):
 
 
 @pytest.mark.parametrize("place", ["append", "turn"])
-def test_a_look_that_keeps_the_image_recomputes_less_than_a_page(fresh, logits_seen, place):
+def test_a_look_that_keeps_the_image_recomputes_nothing(fresh, logits_seen, place):
     trace = fresh.ask(noise_image(0), "Why?", policy=f"when=every:60,place={place},max_looks=1", max_new_tokens=120)
     assert len(trace.looks) == 1
     assert fresh.engine.features.encoded == 1
-    assert fresh.engine.work.tokens <= max(map(len, logits_seen)) + PAGE_TOKENS
+    guessed_past_the_look = fresh.engine.work.sampled - trace.completion_tokens
+    assert fresh.engine.work.tokens <= max(map(len, logits_seen)) + guessed_past_the_look
+
+
+@pytest.mark.parametrize("private", [False, True])
+def test_a_private_engine_reuses_only_whole_pages_of_another_prompt(fresh, private):
+    if private:
+        fresh.engine.keep_private()
+    costs = set()
+    fresh.ask(None, "The code is 1234.", policy="none", max_new_tokens=1)
+    for guess in ("9999", "1999", "1299"):
+        before = fresh.engine.work.tokens
+        fresh.ask(None, f"The code is {guess}.", policy="none", max_new_tokens=1)
+        costs.add(fresh.engine.work.tokens - before)
+    assert len(costs) == (1 if private else 3)
 
 
 def test_images_are_loaded_ahead_and_once_each(fresh, monkeypatch):

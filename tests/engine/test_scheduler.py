@@ -34,6 +34,8 @@ def test_every_token_sees_exactly_its_own_prefix(
         assert bool(chunks) == bool(wanted)
         assert len(chunks) <= max_batch
         assert sum(stop - start for _, start, stop in chunks) <= step_tokens
+        copies = scheduler.copies
+        cache |= {(to, at): cache.get((source, at)) for source, to in copies for at in range(PAGE_TOKENS)}
         guessed = {}
         for sequence, start, stop in chunks:
             room = scheduler.room_ahead(sequence, len(proposal)) if stop == len(sequence.content_ids) else 0
@@ -54,6 +56,16 @@ def test_every_token_sees_exactly_its_own_prefix(
             assert len(sequence.pages) <= pages_for(len(sequence.content_ids))
     assert not wanted
     assert pool.available == pool.size
+
+
+@given(st.integers(1, 70), st.data())
+def test_a_branch_computes_only_what_is_new(length, data):
+    scheduler, kept = Scheduler(PagePool(20, 20), 4, 512), data.draw(st.integers(0, length))
+    scheduler.add(trunk := Sequence(range(length)))
+    scheduler.schedule()
+    scheduler.remove(trunk)
+    scheduler.add(branch := Sequence([*range(kept), 99, 98]))
+    assert scheduler.schedule() == [(branch, kept, kept + 2)]
 
 
 def test_a_long_run_does_not_touch_the_whole_pool():

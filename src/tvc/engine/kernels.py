@@ -35,6 +35,9 @@ class KeyCache(Protocol):
     def keys(self, layer: int, pages: torch.Tensor, length: int) -> torch.Tensor:
         """A copy of one sequence's keys: [kv_heads, head_dim, length]."""
 
+    def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        """All are read before any is written."""
+
 
 class PagedCache(KeyCache, Protocol):
     def attention(self, batch: Batch, cos: torch.Tensor, sin: torch.Tensor) -> Attention:

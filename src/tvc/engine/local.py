@@ -13,7 +13,7 @@ import torch
 
 from tvc.core.context import Signal, View
 from tvc.core.errors import EncoderFailure, InputError, first_line
-from tvc.engine.batch import Batch, build_batch, count_outputs, take_rows
+from tvc.engine.batch import Batch, build_batch, count_outputs, take_rows, upload
 from tvc.engine.contrast import pair_up
 from tvc.engine.cuda.ahead import PassAhead
 from tvc.engine.cuda.graphs import GraphedDecode, Output
@@ -144,8 +144,10 @@ class LocalEngine:
         with self._lock, torch.inference_mode(), self._on_device():
             return self.features.cells(view)
 
-    def keep_nothing_on_disk(self) -> None:
+    def keep_private(self) -> None:
         self.features.disk = None
+        # By timing its requests, a client could otherwise spell out another's prompt a token at a time.
+        self.scheduler.copies_pages = False
 
     def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
         pool, work = self.scheduler.pool, self.work
@@ -188,6 +190,8 @@ class LocalEngine:
             self.work.tokens += len(finished[1])
             self._sample(*finished)
         elif chunks := self.scheduler.schedule():
+            if self.scheduler.copies:
+                self._cache.copy_pages(*upload(torch.tensor(self.scheduler.copies), self._device).T)
             self._sample(*self._pass(chunks))
 
     def _pass(self, chunks: list[Chunk[Generation]]) -> tuple[torch.Tensor, list[Generation]]:

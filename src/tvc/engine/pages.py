@@ -1,5 +1,6 @@
 """The KV cache's book-keeping: which pages are in use, and which hold a prefix worth keeping."""
 
+from bisect import bisect_left, insort
 from collections import OrderedDict
 from collections.abc import Iterable
 
@@ -11,7 +12,7 @@ def pages_for(tokens: int) -> int:
 
 
 class PagePool:
-    """A full page is published under a hash of all the tokens up to its end, and can then be shared.
+    """A page is published under a key: a hash of all the tokens before it, and then its own. A full one can be shared.
 
     A published page that nobody uses is idle: it can be found again until it is evicted, oldest first.
     Host memory costs nothing until it is touched, so past `idle_allowance` (or as many pages as were ever
@@ -28,8 +29,9 @@ class PagePool:
         self._blank: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
         self._users: dict[int, int] = {}
-        self._page_by_hash: dict[bytes, int] = {}
-        self._hash_by_page: dict[int, bytes] = {}
+        self._page_by_key: dict[bytes, int] = {}
+        self._key_by_page: dict[int, bytes] = {}
+        self._sorted_keys: list[bytes] = []
 
     @property
     def available(self) -> int:
@@ -43,22 +45,28 @@ class PagePool:
             page, self.touched = self.touched, self.touched + 1
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._page_by_hash[self._hash_by_page.pop(page)]
+            key = self._key_by_page.pop(page)
+            del self._page_by_key[key], self._sorted_keys[bisect_left(self._sorted_keys, key)]
         self._users[page] = 1
         return page
 
-    def share(self, prefix_hash: bytes) -> int | None:
-        """Start using the page published under `prefix_hash`, if there is one."""
-        page = self._page_by_hash.get(prefix_hash)
+    def share(self, key: bytes) -> int | None:
+        """Start using the page published under `key`, if there is one."""
+        page = self._page_by_key.get(key)
         if page is not None:
             self._idle.pop(page, None)
             self._users[page] = self._users.get(page, 0) + 1
         return page
 
-    def publish(self, page: int, prefix_hash: bytes) -> None:
-        if prefix_hash not in self._page_by_hash:
-            self._page_by_hash[prefix_hash] = page
-            self._hash_by_page[page] = prefix_hash
+    def nearest(self, key: bytes) -> list[tuple[bytes, int]]:
+        """The two (key, page) that stand around `key` in order. No other key has a longer beginning in common."""
+        at = bisect_left(self._sorted_keys, key)
+        return [(near, self._page_by_key[near]) for near in self._sorted_keys[max(0, at - 1) : at + 1]]
+
+    def publish(self, page: int, key: bytes) -> None:
+        if key not in self._page_by_key:
+            self._page_by_key[key], self._key_by_page[page] = page, key
+            insort(self._sorted_keys, key)
 
     def release(self, pages: Iterable[int]) -> None:
         # Last page first: an ending is worthless once its beginning has been evicted.
@@ -67,7 +75,7 @@ class PagePool:
             if self._users[page]:
                 continue
             del self._users[page]
-            if page in self._hash_by_page:
+            if page in self._key_by_page:
                 self._idle[page] = None
             else:
                 self._blank.append(page)

@@ -118,8 +118,8 @@ class Engine(Protocol):
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         """[tokens, vocabulary] predictions from some of an observation's states."""
 
-    def keep_nothing_on_disk(self) -> None:
-        """From now on. A server's images are other people's."""
+    def keep_private(self) -> None:
+        """From now on requests are other people's, so none leaves a file behind."""
 
     def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
         """For monitoring: each figure's meaning, and how to read it."""

@@ -1,12 +1,16 @@
 """Choosing the tokens of the next forward pass. It touches no tensors."""
 
 import hashlib
+import sys
 from array import array
 from collections import deque
 from collections.abc import Iterable
+from itertools import takewhile
 from typing import NamedTuple
 
 from tvc.engine.pages import PAGE_TOKENS, PagePool, pages_for
+
+_HASH_BYTES = 16
 
 
 class Sequence:
@@ -19,15 +23,22 @@ class Sequence:
         self.bidirectional: list[range] = []  # of tokens that see one another, so that a pass must not end inside one
         self.shares_pages = True
         self.pages = array("i")
-        self._hashes = [b""]
+        self._hashes = [bytes(_HASH_BYTES)]  # of all the tokens before each page
 
-    def prefix_hash(self, page: int) -> bytes:
-        """Identifies all tokens up to the end of the sequence's `page`-th page."""
-        while len(self._hashes) <= page + 1:
-            start = (len(self._hashes) - 1) * PAGE_TOKENS
-            content = self._hashes[-1] + self.content_ids[start : start + PAGE_TOKENS].tobytes()
-            self._hashes.append(hashlib.blake2b(content, digest_size=16).digest())
-        return self._hashes[page + 1]
+    def page_key(self, page: int, stop: int = sys.maxsize) -> bytes:
+        """Identifies all tokens up to the end of the sequence's `page`-th page, or up to `stop` within it."""
+        while len(self._hashes) <= page:
+            before = self.page_key(len(self._hashes) - 1)
+            self._hashes.append(hashlib.blake2b(before, digest_size=_HASH_BYTES).digest())
+        start = page * PAGE_TOKENS
+        return self._hashes[page] + self.content_ids[start : min(start + PAGE_TOKENS, stop)].tobytes()
+
+
+def _tokens_in_common(key: bytes, other: bytes) -> int:
+    if key[:_HASH_BYTES] != other[:_HASH_BYTES]:
+        return 0
+    pairs = zip(array("q", key[_HASH_BYTES:]), array("q", other[_HASH_BYTES:]), strict=False)
+    return len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
 
 
 class Chunk[S: Sequence](NamedTuple):
@@ -44,6 +55,9 @@ class Scheduler[S: Sequence]:
         self.waiting: deque[S] = deque()
         self.running: list[S] = []
         self.preemptions = 0
+        self.copies_pages = True  # so that a prefix is reused to its last token, and not only in whole pages
+        self.copies: list[tuple[int, int]] = []  # (from, to) pages, to be copied all at once before the scheduled pass
+        self._unwritten: set[int] = set()  # published pages that the scheduled pass has yet to fill
         self._max_batch = max_batch
         self._max_step_tokens = max_step_tokens
         self._full = False  # the first who waits was turned away, and nobody has left since
@@ -72,7 +86,7 @@ class Scheduler[S: Sequence]:
         """The chunks to compute now. They count as cached from here on, so that one pass can share a prefix."""
         chunks: list[Chunk[S]] = []
         budget = self._max_step_tokens
-        preemptions = self.preemptions
+        preemptions, self.copies, self._unwritten = self.preemptions, [], set()
         while budget > 0:
             if len(chunks) == len(self.running) and (self.preemptions > preemptions or not self._admit()):
                 break
@@ -115,19 +129,27 @@ class Scheduler[S: Sequence]:
         if not self.waiting or len(self.running) >= self._max_batch:
             return False
         sequence = self.waiting[0]
-        for index in range(
-            (len(sequence.content_ids) - sequence.outputs) // PAGE_TOKENS if sequence.shares_pages else 0
-        ):
-            page = self.pool.share(sequence.prefix_hash(index))
+        reusable = len(sequence.content_ids) - sequence.outputs if sequence.shares_pages else 0
+        for index in range(reusable // PAGE_TOKENS):
+            page = self.pool.share(sequence.page_key(index))
             if page is None:
                 break
             sequence.pages.append(page)
-        sequence.cached = len(sequence.pages) * PAGE_TOKENS
+        shared = len(sequence.pages)
+        tokens, source = self._page_to_copy(sequence.page_key(shared, reusable)) if self.copies_pages else (0, 0)
         if not self._grow(sequence):
             self._release(sequence)
             return False
+        sequence.cached = shared * PAGE_TOKENS + tokens
+        if tokens:
+            self.copies.append((source, sequence.pages[shared]))
         self.running.append(self.waiting.popleft())
         return True
+
+    def _page_to_copy(self, key: bytes) -> tuple[int, int]:
+        """(tokens, page) for the page that begins with the most of these. Looks and cues branch off in mid-page."""
+        written = ((near, page) for near, page in self.pool.nearest(key) if page not in self._unwritten)
+        return max(((_tokens_in_common(key, near), page) for near, page in written), default=(0, 0))
 
     def _grow(self, sequence: S, ahead: int = 0) -> bool:
         missing = pages_for(len(sequence.content_ids) + ahead) - len(sequence.pages)
@@ -144,9 +166,13 @@ class Scheduler[S: Sequence]:
             (block.stop for block in sequence.bidirectional if block.start < stop < block.stop), stop
         )
         for index in range(start // PAGE_TOKENS, sequence.cached // PAGE_TOKENS if sequence.shares_pages else 0):
-            self.pool.publish(sequence.pages[index], sequence.prefix_hash(index))
+            self.pool.publish(sequence.pages[index], sequence.page_key(index))
+            self._unwritten.add(sequence.pages[index])
         return Chunk(sequence, start, sequence.cached)
 
     def _release(self, sequence: S) -> None:
+        last, filled = divmod(sequence.cached, PAGE_TOKENS)
+        if filled and sequence.shares_pages:
+            self.pool.publish(sequence.pages[last], sequence.page_key(last, sequence.cached))
         self.pool.release(sequence.pages)
         sequence.pages, sequence.cached = array("i"), 0

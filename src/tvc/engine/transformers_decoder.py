@@ -42,6 +42,11 @@ class TransformersCache:
         slots = slots_of(pages, torch.arange(length, device=pages.device))
         return keys[slots.to(keys.device)].permute(1, 2, 0).to(pages.device)
 
+    def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        for stored in self._layers.values():
+            pages = stored.unflatten(1, (-1, PAGE_TOKENS))
+            pages[:, targets.to(pages.device)] = pages[:, sources.to(pages.device)]
+
 
 class TransformersDecoder:
     def __init__(self, family: Family, model: Any, kernels: Kernels) -> None:

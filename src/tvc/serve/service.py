@@ -91,7 +91,7 @@ class Service:
         self.readers.shutdown(cancel_futures=True)
 
     def _start_engine(self) -> Engine:
-        self.model.engine.keep_nothing_on_disk()
+        self.model.engine.keep_private()
         self.model.warm_up()
         return self.model.engine
 

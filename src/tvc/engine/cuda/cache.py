@@ -16,8 +16,9 @@ _MAX_SPLITS = 16
 class CudaCache:
     def __init__(self, shape: AttentionShape, pages: int, dtype: torch.dtype, device: torch.device) -> None:
         self._shape = shape
-        size = (shape.layers, shape.kv_heads, pages * PAGE_TOKENS, shape.head_dim)
-        self._keys, self._values = (torch.empty(size, dtype=dtype, device=device).unbind() for _ in range(2))
+        size = (2, shape.layers, shape.kv_heads, pages, PAGE_TOKENS, shape.head_dim)
+        self._pages = torch.empty(size, dtype=dtype, device=device)
+        self._keys, self._values = (half.unbind() for half in self._pages.flatten(3, 4))
         self._dim_block = max(16, triton.next_power_of_2(shape.head_dim))
         self._sizes = (shape.heads, shape.kv_heads, shape.head_dim, self._dim_block)
         self._group = shape.heads // shape.kv_heads
@@ -51,6 +52,9 @@ class CudaCache:
 
     def keys(self, layer: int, pages: torch.Tensor, length: int) -> torch.Tensor:
         return self._keys[layer][:, slots_of(pages, torch.arange(length, device=pages.device))].transpose(1, 2)
+
+    def copy_pages(self, sources: torch.Tensor, targets: torch.Tensor) -> None:
+        self._pages.index_copy_(3, targets, self._pages.index_select(3, sources))
 
     def _tiles(self, batch: Batch, singles: int) -> torch.Tensor:
         """Those with the most keys come first, so that no long one runs on alone at the end."""

@@ -61,8 +61,8 @@ class RemoteEngine:
 
     logits = cells
 
-    def keep_nothing_on_disk(self) -> None:
-        """It never does."""
+    def keep_private(self) -> None:
+        """It keeps nothing."""
 
     def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
         return {}
