@@ -11,7 +11,7 @@ install: $(TOOLS)
 $(PRODUCT) $(TOOLS): pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.$(EXTRAS)'
-	-$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib
+	-$(BIN)/python -W ignore -m compileall -qq -j 0 -x '/tests?/' .venv/lib src
 	touch $(PRODUCT) $@
 
 $(TOOLS): EXTRAS := [dev]

@@ -9,8 +9,8 @@ import tempfile
 from pathlib import Path
 
 from machine import job_floor
-from shared import BRIDGE, SMOLVLM, Row, entry, run_tvc, serve_contestants, tvc_entry, usual_dtype
-from turns import take_turns
+from shared import BRIDGE, SMOLVLM, Row, command_line, entry, run_tvc, serve_contestants, usual_dtype
+from turns import FIRST_SHARE, take_turns
 
 _EPOCHS = 3
 
@@ -25,7 +25,7 @@ def rows(count):
             run_tvc("curate", folder / "drawn", "--out", folder / "data")
             flags = ["--recipe", "laptop", "--epochs", _EPOCHS, "--policy", policy, "--json"]
             ours, theirs = take_turns(
-                tvc_entry("train", folder / "data", "--out", folder / "ours", *flags),
+                entry(__file__, "tvc_train", words=list(map(str, [folder / "data", "--out", folder / "ours", *flags]))),
                 entry(__file__, "contestant", folder=name, looks=policy != "none", dtype=usual_dtype()),
             )
             floor = _floor(folder, policy != "none")
@@ -46,6 +46,16 @@ def _floor(folder, looks):
     supervised = _EPOCHS * sum(map(len, Tokenizer.from_pretrained(SMOLVLM).encode_batch(replies)))
     images = len({row["images"][0] for row in traces})
     return job_floor(images, 3 * sum(step.get("tokens", 0) for step in log), 3 * supervised)
+
+
+def tvc_train(words):
+    from tvc.cli.main import tune_process
+
+    tune_process()
+    from tvc.train import loop
+
+    loop._AT_RISK_S /= FIRST_SHARE  # a long run saves a checkpoint, and its clock also runs in the peer's turns
+    command_line(["train", *words])
 
 
 def contestant(folder, looks, dtype):

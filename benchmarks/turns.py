@@ -10,6 +10,7 @@ import time
 from contextlib import ExitStack, contextmanager, suppress
 
 _FIRST_TURN_S, _OTHER_TURN_S = 1.0, 1.5  # tvc goes first, and should end at about the same time as its peer
+FIRST_SHARE = _FIRST_TURN_S / (_FIRST_TURN_S + _OTHER_TURN_S)  # of the time, in a race of two
 
 
 class _Runner:
