@@ -50,6 +50,7 @@ def rows(first_seed):
             reply = json.loads(run_tvc(*words)["output"])
             cut = next((look["token_index"] for look in reply["looks"]), None)
             peer = entry(__file__, "script", path=str(path), dtype=usual_dtype(), tokens=tokens, cut=cut)
+            take_turns(peer)  # so that it too has run once
             ours, theirs = take_turns(tvc_entry(*words), peer)
         work, written = ours["result"], f"{reply['usage']['completion_tokens']} / {len(theirs['result'])} tokens"
         floor, memory = job_floor(1, work["tokens"], work["sampled"]), f"{ours['peak_mib']} / {theirs['peak_mib']}"

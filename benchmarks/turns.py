@@ -62,6 +62,6 @@ def take_turns(*commands, warm_up=False):
 @contextmanager
 def on_the_clock():
     """In a process that has warmed up: waits for its first turn, and gives the dict that it must return."""
-    signal.raise_signal(signal.SIGSTOP)
+    os.killpg(0, signal.SIGSTOP)
     yield (result := {})
     result["ended_at"] = time.monotonic()
