@@ -7,7 +7,7 @@ import torch
 from tvc.models.language import soft_capped
 from tvc.train.products import product
 
-_LOGITS_AT_ONCE = {"cpu": 2**23, "cuda": 2**27}
+_LOGITS_AT_ONCE = {"cpu": 2**24, "cuda": 2**27}
 
 
 def token_losses(

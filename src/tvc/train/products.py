@@ -37,10 +37,8 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *received: torch.Tensor) -> Any:
         (inputs,), weight, (gradient,), wanted = ctx.saved_tensors, ctx.weight, received, ctx.needs_input_grad
-        if adds_in_place := wanted[1] and weight.grad is not None:
+        if wanted[1]:
+            if weight.grad is None:
+                weight.grad = torch.zeros_like(weight)
             weight.grad.addmm_(gradient.T, inputs)
-        return (
-            product(gradient, weight.T) if wanted[0] else None,
-            gradient.T @ inputs if wanted[1] and not adds_in_place else None,
-            gradient.sum(0) if wanted[2] else None,
-        )
+        return (product(gradient, weight.T) if wanted[0] else None, None, gradient.sum(0) if wanted[2] else None)

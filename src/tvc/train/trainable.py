@@ -11,7 +11,6 @@ from torch.utils.checkpoint import checkpoint
 
 from tvc.core.context import Context
 from tvc.core.images import Picture
-from tvc.engine.cpu.training_attention import attend_causally, fits_causal_kernel
 from tvc.models.family import Family, Grid
 from tvc.models.flat import flatten
 from tvc.models.packed import AttentionLayer, attend_one, open_to_mixers, run_packed
@@ -61,7 +60,14 @@ class Pack:
 def _attend(
     layer: AttentionLayer, query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, blocks: Sequence[range]
 ) -> torch.Tensor:
-    if fits_causal_kernel(value) and layer.is_causal(key.shape[1], blocks):
+    if (
+        value.is_cpu
+        and value.dtype == torch.float32
+        and not value.shape[2] % 16
+        and layer.is_causal(key.shape[1], blocks)
+    ):
+        from tvc.engine.cpu.training_attention import attend_causally  # a GPU's job need not load Numba
+
         return attend_causally(query, key, value, layer.scale)
     return attend_one(layer, query, key, value, blocks)
 

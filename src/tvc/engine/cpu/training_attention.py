@@ -4,6 +4,7 @@ G key-value heads, T tokens, d the size of a head. A row is one query head of on
 key-value head are multiplied together. Weights are formed a block of rows at a time, and again for the gradients.
 """
 
+import math
 from functools import cache
 from typing import Any
 
@@ -21,12 +22,8 @@ _BLOCK_ROWS = 96
 _kernels = cache(CpuKernels)
 
 
-def fits_causal_kernel(value: torch.Tensor) -> bool:
-    return value.is_cpu and value.dtype == torch.float32 and not value.shape[2] % LANES
-
-
 def attend_causally(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, scale: float) -> torch.Tensor:
-    """[H, T, d], [G, T, d], [G, T, d] -> [T, H, d]."""
+    """[H, T, d], [G, T, d], [G, T, d] -> [T, H, d], where d is a multiple of 16."""
     rows = query.unflatten(0, (len(key), -1)).transpose(1, 2).flatten(1, 2)
     out = _Attention.apply(rows.contiguous(), key.contiguous(), value.contiguous(), scale)
     return out.unflatten(1, (key.shape[1], -1)).transpose(0, 1).flatten(1, 2)
@@ -43,7 +40,7 @@ class _Attention(torch.autograd.Function):
     def backward(ctx: Any, *received: torch.Tensor) -> Any:
         rows, key, value = ctx.saved_tensors
         both = torch.stack([_transposed(key), _transposed(value)])
-        sums = both.new_zeros(_kernels().threads, *both.shape)
+        sums = both.new_zeros(_count_parts(rows), *both.shape)
         by_row = _run(_backward, ctx.scale, rows, key, both, received[0].contiguous(), sums, torch.empty_like(rows))
         return by_row, *sums.sum(0)[..., : key.shape[1]].mT, None
 
@@ -53,9 +50,15 @@ def _transposed(tokens: torch.Tensor) -> torch.Tensor:
     return F.pad(tokens.mT, (0, (LANES - tokens.shape[1]) % (2 * LANES))).contiguous()
 
 
+def _count_parts(rows: torch.Tensor) -> int:
+    """Each head's blocks are dealt into so many, which gives every thread an equal share."""
+    threads = _kernels().threads
+    return min(threads // math.gcd(threads, len(rows)), -(-rows.shape[1] // _BLOCK_ROWS))
+
+
 def _run(function: Any, scale: float, *tensors: torch.Tensor) -> torch.Tensor:
     with _kernels().active():
-        function(_kernels().threads, scale, *(each.detach().numpy() for each in tensors))
+        function(_count_parts(tensors[0]), scale, *(each.detach().numpy() for each in tensors))
     return tensors[-1]
 
 
@@ -89,14 +92,12 @@ def _weigh(rows: np.ndarray, first: int, group: int, keys: np.ndarray, scale: fl
 
 
 @kernel(parallel=True)
-def _forward(
-    threads: int, scale: float, rows: np.ndarray, keys: np.ndarray, values: np.ndarray, out: np.ndarray
-) -> None:
+def _forward(parts: int, scale: float, rows: np.ndarray, keys: np.ndarray, values: np.ndarray, out: np.ndarray) -> None:
     (heads, count, head_dim), group = rows.shape, rows.shape[1] // values.shape[1]
-    for thread in prange(threads):
+    for share in prange(parts * heads):
+        part, head = divmod(np.intp(share), heads)
         weights = np.empty((_BLOCK_ROWS, keys.shape[2]), np.float32)
-        for item in range(np.intp(thread), heads * -(-count // _BLOCK_ROWS), threads):
-            head, first = item % heads, item // heads * _BLOCK_ROWS
+        for first in range(part * _BLOCK_ROWS, count, parts * _BLOCK_ROWS):
             own = rows[head][first : first + _BLOCK_ROWS]
             seen = _weigh(own, first, group, keys[head], scale, weights)
             _multiply(out[head][first:], weights[: len(own)], values[head], seen, head_dim, False)
@@ -126,7 +127,7 @@ def _add_transposed(sums: np.ndarray, rows: np.ndarray, factors: np.ndarray, see
 
 @kernel(parallel=True)
 def _backward(
-    threads: int,
+    parts: int,
     scale: float,
     rows: np.ndarray,
     keys: np.ndarray,
@@ -135,17 +136,17 @@ def _backward(
     sums: np.ndarray,
     out: np.ndarray,
 ) -> None:
-    """`transposed` are keys and values. Each thread adds their gradients to its own `sums`; the rows' go to `out`."""
+    """`transposed` are keys and values. Each part adds their gradients to its own `sums`; the rows' go to `out`."""
     (heads, count, head_dim), group = rows.shape, rows.shape[1] // keys.shape[1]
-    for thread in prange(threads):
+    for share in prange(parts * heads):
+        part, head = divmod(np.intp(share), heads)
         weights = np.empty((_BLOCK_ROWS, transposed.shape[3]), np.float32)
         errors = np.empty_like(weights)
-        for item in range(np.intp(thread), heads * -(-count // _BLOCK_ROWS), threads):
-            head, first = item % heads, item // heads * _BLOCK_ROWS
+        for first in range(part * _BLOCK_ROWS, count, parts * _BLOCK_ROWS):
             own, gradient = rows[head][first : first + _BLOCK_ROWS], gradients[head][first : first + _BLOCK_ROWS]
             seen = _weigh(own, first, group, transposed[0, head], scale, weights)
             _multiply(errors, gradient, transposed[1, head], head_dim, seen, False)
             _through_softmax(weights, errors[: len(own)], seen, scale)
             _multiply(out[head][first:], errors[: len(own)], keys[head], seen, head_dim, False)
-            _add_transposed(sums[thread, 0, head], own, errors, seen)
-            _add_transposed(sums[thread, 1, head], gradient, weights, seen)
+            _add_transposed(sums[part, 0, head], own, errors, seen)
+            _add_transposed(sums[part, 1, head], gradient, weights, seen)
