@@ -53,6 +53,19 @@ def test_a_private_engine_reuses_only_whole_pages_of_another_prompt(fresh, priva
     assert len(costs) == (1 if private else 3)
 
 
+@pytest.mark.parametrize("private", [False, True])
+def test_a_private_engine_guesses_nothing_from_another_request(fresh, private):
+    if private:
+        fresh.engine.keep_private()
+    fresh.engine._speculator._least_chance = lambda _: 0.01  # whatever the hit rates have become
+    accepted = []
+    for _ in range(2):
+        before = fresh.engine.work.accepted
+        fresh.ask(None, "Why?", policy="none", max_new_tokens=12, temperature=5, seed=0)
+        accepted.append(fresh.engine.work.accepted - before)
+    assert accepted[1] == accepted[0] if private else accepted[1] > accepted[0] + 5
+
+
 def test_images_are_loaded_ahead_and_once_each(fresh, monkeypatch):
     threads, preprocess = [], fresh.family.preprocess
 

@@ -16,10 +16,11 @@ from tvc.models.language import is_recurrent
 
 
 class Generation(Sequence):
-    def __init__(self, request: Request, family: Family) -> None:
+    def __init__(self, request: Request, family: Family, owner: int = 0) -> None:
         flat = flatten(request.context, family)
         super().__init__(flat.content_ids.tolist())
         self.request = request
+        self.owner = owner  # of the text from which its tokens may be guessed
         self.continuation = Continuation()
         self.readers = 0
         self.ids = array("q", flat.ids.tobytes())

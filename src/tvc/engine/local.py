@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, count, repeat
 from typing import Any
 
 import torch
@@ -101,6 +101,7 @@ class LocalEngine:
         banned = [token for token in family.placeholder_ids if token < family.text_config.vocab_size]
         self._banned = torch.tensor(banned, dtype=torch.int64, device=self._device)
         self._open: dict[Request, list[Generation]] = {}
+        self._owners: Iterator[int] = repeat(0)
         self._lock = threading.RLock()
         self.work = Work()
         self.decoder_name = "fused" if is_fused else "transformers"
@@ -146,8 +147,8 @@ class LocalEngine:
 
     def keep_private(self) -> None:
         self.features.disk = None
-        # By timing its requests, a client could otherwise spell out another's prompt a token at a time.
-        self.scheduler.copies_pages = False
+        # From its own speed, a client could otherwise spell out another's text a token at a time.
+        self.scheduler.copies_pages, self._owners = False, count(1)
 
     def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
         pool, work = self.scheduler.pool, self.work
@@ -160,7 +161,7 @@ class LocalEngine:
         }
 
     def _start(self, request: Request) -> Generation:
-        generation = Generation(request, self._family)
+        generation = Generation(request, self._family, next(self._owners))
         needed = len(generation.ids) + request.max_tokens
         if needed > self.context_length:
             raise InputError(

@@ -119,7 +119,7 @@ class Engine(Protocol):
         """[tokens, vocabulary] predictions from some of an observation's states."""
 
     def keep_private(self) -> None:
-        """From now on requests are other people's, so none leaves a file behind."""
+        """From now on requests are other people's, so none leaves a file behind or gives its text away."""
 
     def gauges(self) -> dict[str, tuple[str, Callable[[], float]]]:
         """For monitoring: each figure's meaning, and how to read it."""

@@ -172,7 +172,7 @@ class Scheduler[S: Sequence]:
 
     def _release(self, sequence: S) -> None:
         last, filled = divmod(sequence.cached, PAGE_TOKENS)
-        if filled and sequence.shares_pages:
+        if filled and sequence.shares_pages and self.copies_pages:
             self.pool.publish(sequence.pages[last], sequence.page_key(last, sequence.cached))
         self.pool.release(sequence.pages)
         sequence.pages, sequence.cached = array("i"), 0

@@ -29,7 +29,9 @@ class Speculator:
                 and not sequence.twin
             ):
                 most = min(spare, _MAX_PROPOSAL_TOKENS, sequence.request.max_tokens - written - 1)
-                proposal = self._proposer.propose(sequence.content_ids, _is_sampled(sequence), least_chance, most)
+                proposal = self._proposer.propose(
+                    sequence.content_ids, _is_sampled(sequence), least_chance, most, sequence.owner
+                )
                 sequence.proposal = proposal[: self._scheduler.room_ahead(sequence, len(proposal))]
                 spare -= len(sequence.proposal)
         return [Chunk(sequence, start, stop + len(sequence.proposal)) for sequence, start, stop in chunks]
@@ -38,15 +40,16 @@ class Speculator:
         """Whether their last tokens offer a proposal. If so the next probably will, and is worth waiting for."""
         least_chance = self._least_chance(len(generations))
         return len(generations) < self._most_rows and any(
-            self._proposer.propose(each.content_ids, _is_sampled(each), least_chance, 1) for each in generations
+            self._proposer.propose(each.content_ids, _is_sampled(each), least_chance, 1, each.owner)
+            for each in generations
         )
 
     def learn(self, generation: Generation) -> None:
         """From the token that it has just got. A sequence that runs where no draft could fit teaches nothing."""
         if len(self._scheduler.running) < self._most_rows:
             if len(generation.continuation.ids) == 1:
-                self._proposer.read(generation.content_ids[-_PROMPT_TOKENS_READ:-1])
-            self._proposer.learn(generation.content_ids, _is_sampled(generation))
+                self._proposer.read(generation.content_ids[-_PROMPT_TOKENS_READ:-1], generation.owner)
+            self._proposer.learn(generation.content_ids, _is_sampled(generation), generation.owner)
 
     def accept(self, generation: Generation) -> bool:
         """Whether the token that it has just got was drafted, so that the pass has computed the next one's logits."""
