@@ -138,7 +138,7 @@ def test_a_product_is_the_same_to_the_bit_however_many_threads_share_it(precisio
     layer, x = torch.nn.Linear(1024, 160).requires_grad_(False), torch.randn(tokens, 1024)
     found = []
     for threads in (1, 2, 3):
-        (own := CpuKernels(precision))._threads = threads
+        (own := CpuKernels(precision)).threads = threads
         found.append(torch.from_numpy(own.projection([deepcopy(layer)])(x.numpy())))
     assert all(torch.equal(each, found[0]) for each in found)
     torch.testing.assert_close(found[0], layer(x), atol=tolerance, rtol=0)
